@@ -54,7 +54,9 @@ def test_no_copy_when_the_last_stride_is_one(op, layout):
     def addresses(value):
         if isinstance(value, tuple):
             return {address for member in value for address in addresses(member)}
-        return {value.data_ptr()} if isinstance(value, torch.Tensor) else set()
+        if isinstance(value, torch.Tensor):
+            return {value.data_ptr()}
+        return {value} if isinstance(value, int) else set()  # a replay on a GPU passes addresses
 
     assert {x[name].data_ptr() for name in "qkv"} <= addresses(tuple(args for _, _, args in launches))
 

@@ -5,12 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from support import DEVICE, SMALL, assert_same, draw, everything, operators, packing, running_on
 
 from fla_edu import ops
 from fla_edu.contract import compare
 from fla_edu.contract.catalogue import OPERATORS
-from fla_edu.ops.common import checks, replay
+from fla_edu.ops.common import checks, launch, replay
 
 
 def counted(body):
@@ -32,6 +33,40 @@ def test_the_third_call_is_replayed_on_its_own_tensors():
         total, nothing = function(torch.full((2,), i), torch.ones(2), 10)
         assert total.tolist() == [i + 11] * 2 and nothing is None
     assert len(calls) == 2
+
+
+def test_a_compiled_kernel_is_replayed_with_addresses_and_plain_tuples():
+    seen = []
+
+    def body(x):
+        y = replay.empty(x, x.shape, x.dtype)
+        if recording := replay.current.get():
+            for _ in range(2):
+                recording.add(lambda *args: seen.append(args), (launch.view(x, 1), y, 7), None, bare=True)
+        return y
+
+    function, inputs = replay.replayed(body), [torch.ones(1, 2, 1, 16) for _ in range(4)]
+    outputs = [function(x) for x in inputs]
+    want = [((x.data_ptr(), *launch.view(x, 1)[1:]), y.data_ptr(), 7) for x, y in zip(inputs, outputs, strict=True)]
+    assert seen == [want[2], want[2], want[3], want[3]] and type(seen[0][0]) is tuple
+
+
+@pytest.mark.gpu
+def test_a_profilers_hook_sees_replayed_launches():
+    op, names = OPERATORS["gated_delta_decode"], []
+    x = draw(op)
+    unwatched = [op(x, backend="triton") for _ in range(4)]
+
+    def hook(description):
+        names.append(description.get()["name"])
+
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        assert_same(op(x, backend="triton"), unwatched[0])
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(hook)
+    assert_same(unwatched[-1], unwatched[0])
+    assert names == ["rule_recurrent_kernel"]
 
 
 def test_a_new_signature_is_not_replayed():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import knobs
 from triton.runtime import driver
 
 from fla_edu.ops.common import assembler, rehearsal, replay
@@ -63,7 +64,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
         return
     binary = run(kernel, grid, device, args, options)
     if programs and (recording := replay.current.get()):
-        recording.add(lambda *args: run(kernel, grid, device, args, options, binary), args, None)
+        recording.add(lambda *args: run(kernel, grid, device, args, options, binary), args, None, device.type != "cpu")
 
 
 def run(
@@ -80,8 +81,18 @@ def run(
             return run(kernel, grid, device, args, options, binary)
     if binary is None:
         return find_or_compile(kernel, grid, args, options, and_run=True)
-    binary[grid[0], 1, 1](*args, stream=driver.active.get_current_stream(device.index))
+    stream = driver.active.get_current_stream(device.index)
+    if watched():
+        binary[grid[0], 1, 1](*args, stream=stream)
+    else:  # the same, without describing the launch to hooks that are not there
+        binary.run(grid[0], 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
     return binary
+
+
+def watched() -> bool:
+    """Whether a profiler has hooks on Triton's launches. Each knob holds a chain of them, or a function, or None."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def find_or_compile(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any], and_run: bool) -> Any:

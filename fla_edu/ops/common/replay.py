@@ -30,10 +30,11 @@ MOST = 512  # signatures that one function remembers
 class Recording:
     """Writes the steps down as the source of a function, in which tensors are `t0, t1, ...` and all else is a constant:
 
-        def play(t0, t1, t2):
-            t3 = c0(t2, c1, c2)                     # an allocation
-            c3(new(c4, (t0, c5, c6)), t3, c7)       # a launch
-            return (t3, c8)
+        def play(t0, t1):
+            t2 = c0(t1, c1)                                           # an allocation
+            c2(((a0 := t0.data_ptr()), c3), (a2 := t2.data_ptr()))    # a launch
+            c4(a2, c5)                                                # and another
+            return (t2, c6)
     """
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
@@ -43,23 +44,35 @@ class Recording:
         self.lines = [f"def play({', '.join(self.names.values())}):"]
         self.constants: dict[str, Any] = {"new": tuple.__new__}
         self.last_use: dict[str, int] = {}
+        self.addresses: set[str] = set()
         self.complete = True
 
-    def expression(self, value: Any) -> str:
+    def expression(self, value: Any, bare: bool = False) -> str:
+        """A compiled kernel takes `bare` arguments, and is quicker with them: addresses, and tuples without names."""
         if isinstance(value, Tensor):
             self.complete &= value in self.names
             name = self.names.get(value, "t0")
             self.last_use[name] = len(self.lines)
-            return name
+            return self.address(name) if bare else name
         if isinstance(value, tuple):
-            members = f"({''.join(self.expression(member) + ', ' for member in value)})"
-            return f"new({self.expression(type(value))}, {members})" if hasattr(value, "_fields") else members
+            members = f"({''.join(self.expression(member, bare) + ', ' for member in value)})"
+            named = hasattr(value, "_fields") and not bare
+            return f"new({self.expression(type(value))}, {members})" if named else members
         name = f"c{len(self.constants)}"
         self.constants[name] = value
         return name
 
-    def add(self, function: Callable[..., Any], arguments: tuple[Any, ...], result: Tensor | None) -> None:
-        line = self.expression(function) + self.expression(arguments)
+    def address(self, tensor: str) -> str:
+        name = f"a{tensor[1:]}"
+        if name in self.addresses:
+            return name
+        self.addresses.add(name)
+        return f"({name} := {tensor}.data_ptr())"
+
+    def add(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], result: Tensor | None, bare: bool = False
+    ) -> None:
+        line = self.expression(function) + self.expression(arguments, bare)
         if result is not None:
             self.names[result] = next(self.unused)
             line = f"{self.names[result]} = {line}"
