@@ -100,9 +100,9 @@ def _with_decode(
 _LIGHTNING = {"layer_idx": 3, "num_layers": 12}
 _BARE: dict[str, Any] = {"stateful": False, "packs": False, "bare": True}
 _BASED: dict[str, Any] = {"taylor": True, "limits": (32, 256)}
-_DELTA: dict[str, Any] = {"kernels": ("delta_scan", "delta_recurrent"), "limits": (256, 256)}
+_DELTA: dict[str, Any] = {"kernels": ("delta_scan", "rule_recurrent"), "limits": (256, 256)}
 _GATED = {"g": "token_gate", "beta": "step_size"}
-_CHANNEL: dict[str, Any] = {"kernels": ("channel_prepare", "channel_recurrent"), "limits": (256, 256)}
+_CHANNEL: dict[str, Any] = {"kernels": ("channel_prepare", "rule_recurrent"), "limits": (256, 256)}
 _KDA, _OJA = {"g": "key_gate", "beta": "step_size"}, {"gv": "value_gate", "beta": "step_size"}
 _PATH: dict[str, Any] = {"kernel": "path_prepare_kernel", "stateful": False, "limits": (128, 128)}
 _FACTORS = {"w": "direction", "beta": "reflection"}

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fla_edu.ops.channel import function
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.backend import Algorithm, Backend
 from fla_edu.ops.common.shortcut import shortcut
+from fla_edu.ops.rules import function
 
 LIMITS = 256, 256  # on K and V
 

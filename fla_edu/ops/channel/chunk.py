@@ -44,7 +44,7 @@ class Launches(Scans):
         super().__init__(v, K, V, cu_seqlens, precision, functools.partial(settings.choose, self.erases))
         self.chunks = self.cut(self.settings.chunk)
 
-    def allocate(self) -> tuple[Any, ...]:
+    def allocate(self, normalise: bool) -> tuple[Any, ...]:
         """What the forward keeps: the states at the cuts, the transitions before them, and the inverses."""
         size = self.chunks.slots * self.H * self.settings.chunk**2
         return *self.at_the_cuts(), self.flat(size, self.inverse_dtype) if self.erases else None
@@ -115,7 +115,7 @@ def forward(
     """The output, the final states if wanted, and then the tensors that `backward` ends with."""
     q, k, v, g = map(unit_stride, (q, k, v, g))
     run = Launches(rule, q, v, cu_seqlens, precision)
-    kept = carries, transitions, inverses = run.allocate()
+    kept = carries, transitions, inverses = run.allocate(normalise_k)
     x = run.inputs(q, k, (normalise_q, normalise_k), v, g, beta, None)
     job = Job(x.v, run.prepare(x, inverses, scale, backward=False), run.oriented(initial), carries)
     run.split(job, transitions)
@@ -134,7 +134,7 @@ def forward(
 def backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, initial: Tensor | None, cu_seqlens: Tensor | None,
     do: Tensor, dfinal: Tensor | None, rule: str, scale: float, normalise_q: bool, normalise_k: bool, precision: str,
-    carries: Tensor, transitions: Tensor, inverses: Tensor | None,
+    carries: Tensor, transitions: Tensor, inverses: Tensor | None, *unused: None,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `q`, `k`, `v`, `g`, `beta` and `initial`."""
     q, k, v, g, do = map(unit_stride, (q, k, v, g, do))

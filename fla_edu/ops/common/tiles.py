@@ -34,6 +34,15 @@ def load_rows(x: tl.tuple, rows: tl.tuple, columns: tl.tensor, WIDTH: tl.constex
 
 
 @triton.jit
+def load_row(
+    x: tl.tuple, batch: tl.tensor, head: tl.tensor, t: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """One token of a `View`, in float32."""
+    first, stride = head_of(x, batch, head)
+    return tl.load(first + t * stride + columns, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def store_rows(x: tl.tuple, rows: tl.tuple, columns: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
     """`x[rows, columns] = tile`, rounded to the dtype of `x`."""
     pointers, inside = addresses(x, rows, columns, WIDTH)

@@ -7,7 +7,7 @@ from torch import Tensor
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.backend import Algorithm, Backend
 from fla_edu.ops.common.shortcut import shortcut
-from fla_edu.ops.delta import function
+from fla_edu.ops.rules import function
 
 LIMITS = 256, 256  # on K and V
 
@@ -22,8 +22,9 @@ def _run(
         checks.tensor(argument, x, "[B, T, H]", v.shape[:3], v.device)
     checks.state("initial_state", initial, q, v, cu_seqlens)
     g, beta = per_token.get("g"), per_token["beta"]
+    norms = bool(normalise), bool(normalise)
     return function.apply(
-        q, k, v, g, beta, initial, cu_seqlens, scale, bool(normalise), bool(want_final), algorithm, backend
+        q, k, v, g, beta, initial, cu_seqlens, ("delta", scale, *norms), bool(want_final), algorithm, backend
     )
 
 

@@ -27,7 +27,7 @@ class Launches(Scans):
 
     scans = forward_scan, reverse_scan
 
-    def __init__(self, q: Tensor, v: Tensor, cu_seqlens: Tensor | None, precision: str) -> None:
+    def __init__(self, rule: str, q: Tensor, v: Tensor, cu_seqlens: Tensor | None, precision: str) -> None:
         super().__init__(v, q.shape[3], v.shape[3], cu_seqlens, precision, settings.choose)
 
     def views(self, *tensors: Tensor) -> list[View]:
@@ -77,11 +77,11 @@ class Launches(Scans):
 @replayed
 def forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None,
-    scale: float, normalise: bool, want_final: bool, precision: str,
+    rule: str, scale: float, normalise_q: bool, normalise_k: bool, want_final: bool, precision: str,
 ) -> tuple[Any, ...]:
     """The output, the final states if wanted, and then the tensors that `backward` ends with."""
-    run = Launches(q, v, cu_seqlens, precision)
-    carries, transitions, *prepared = run.allocate(normalise)
+    run = Launches(rule, q, v, cu_seqlens, precision)
+    carries, transitions, *prepared = run.allocate(normalise_k)  # the delta rules normalise both, or neither
     Q, K, V = run.views(q, k, v)
     job = Job(Q, K, V, Prepared(*prepared), initial, carries)
     run.prepare(job, g, beta, scale)
@@ -94,10 +94,11 @@ def forward(
 @replayed
 def backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None,
-    do: Tensor, dfinal: Tensor | None, scale: float, precision: str, carries: Tensor, transitions: Tensor, *kept: Any,
+    do: Tensor, dfinal: Tensor | None, rule: str, scale: float, normalise_q: bool, normalise_k: bool, precision: str,
+    carries: Tensor, transitions: Tensor, *kept: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor | None]:
     """The gradients of `q`, `k`, `v`, `g`, `beta` and `initial`."""
-    run, prepared = Launches(q, v, cu_seqlens, precision), Prepared(*kept)
+    run, prepared = Launches(rule, q, v, cu_seqlens, precision), Prepared(*kept)
     u, dv = run.output(run.dtype, run.H, run.V), run.output(run.dtype, run.H, run.V)
     Q, K, V, DO, U, DV = run.views(q, k, v, do, u, dv)
     states, dstates = run.block_states(), run.block_states()
@@ -109,7 +110,6 @@ def backward(
     run.scan(job._replace(u=DV, states=dstates, final=dinitial))
 
     G, BETA = None if g is None else view(g, run.H), view(beta, run.H)
-    normalise = constant(prepared.norms is not None)
-    known = Known(Q, K, V, G, BETA, DO, U, DV, states, dstates, initial, dfinal, prepared.norms, normalise)
+    known = Known(Q, K, V, G, BETA, DO, U, DV, states, dstates, initial, dfinal, prepared.norms, constant(normalise_k))
     dq, dk, dg, dbeta = run.gradients(known, scale)
     return dq, dk, dv if dv.dtype == v.dtype else cast_to(dv, v.dtype), dg, dbeta, dinitial

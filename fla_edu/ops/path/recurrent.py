@@ -11,8 +11,7 @@ from torch import Tensor
 from fla_edu.ops.common import hardware
 from fla_edu.ops.common.launch import cdiv, launch, tile_for, unit_stride, view
 from fla_edu.ops.common.replay import empty, replayed
-from fla_edu.ops.common.tiles import peel
-from fla_edu.ops.delta.recurrent import load_row
+from fla_edu.ops.common.tiles import load_row, peel
 from fla_edu.ops.path import settings
 from fla_edu.ops.path.plan import dot
 from fla_edu.ops.path.prepare import LOWEST_GATE

@@ -1,4 +1,7 @@
-"""The decode kernel: the token loops of `naive.py` with the state in registers, in the language of `plan.py`."""
+"""The decode kernel of the delta rules, GLA, KDA and Oja's rule: their token loops, with the state in registers.
+
+Its cost is to read the state and write it back. The names are KDA's, as in `channel/plan.py`.
+"""
 
 import torch
 import triton
@@ -9,9 +12,11 @@ from fla_edu.ops.common.backend import sequences
 from fla_edu.ops.common.launch import cdiv, launch, tile_for, unit_stride, view
 from fla_edu.ops.common.pieces import add_partials, new_output, whole_sequence
 from fla_edu.ops.common.replay import empty, replayed
-from fla_edu.ops.common.tiles import peel, state_tile
+from fla_edu.ops.common.tiles import load_row, peel, state_tile
 from fla_edu.ops.delta.prepare import EPSILON
-from fla_edu.ops.delta.recurrent import ENTRIES, load_row
+
+ENTRIES = 8192  # of the state, for one program
+WARPS = 4
 
 
 @triton.jit
@@ -29,11 +34,11 @@ def load_part(
 
 
 @triton.jit(do_not_specialize=["T", "H"])
-def channel_recurrent_kernel(
+def rule_recurrent_kernel(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, g: tl.tuple, beta: tl.tuple, o: tl.tensor, initial: tl.tensor,
     final: tl.tensor, cu_seqlens: tl.tensor, scale: tl.tensor, T: tl.tensor, H: tl.tensor, K: tl.constexpr,
     V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, NORMALISE_Q: tl.constexpr, NORMALISE_K: tl.constexpr,
-    MIRRORED: tl.constexpr,
+    PER_CHANNEL: tl.constexpr, MIRRORED: tl.constexpr,
 ) -> None:
     """The grid is (sequence, head, value tile). A program owns all `K` rows of `BV` columns of the state.
 
@@ -51,7 +56,10 @@ def channel_recurrent_kernel(
     for t in range(start, end):
         k_t = load_part(k, batch, head, t, keys, K, NORMALISE_K and not MIRRORED)[:, None]
         u_t = load_part(v, batch, head, t, values, V, NORMALISE_K and MIRRORED)
-        state *= tl.exp(load_row(g, batch, head, t, keys, keys < K))[:, None]
+        if PER_CHANNEL:
+            state *= tl.exp(load_row(g, batch, head, t, keys, keys < K))[:, None]
+        elif g is not None:
+            state *= tl.exp(load_row(g, batch, head, t, 0, True))
         if beta is not None:
             u_t = load_row(beta, batch, head, t, 0, True) * (u_t - tl.sum(k_t * state, 0))
         state += k_t * u_t[None, :]
@@ -68,22 +76,22 @@ def channel_recurrent_kernel(
 
 @replayed
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, initial: Tensor | None, cu_seqlens: Tensor | None,
-    rule: str, scale: float, normalise_q: bool, normalise_k: bool, want_final: bool,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, initial: Tensor | None,
+    cu_seqlens: Tensor | None, rule: str, scale: float, normalise_q: bool, normalise_k: bool, want_final: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the final states if wanted."""
     (B, T, H, width), N, mirrored = v.shape, sequences(q, cu_seqlens), rule == "oja"
     gated, plain = (v, k) if mirrored else (k, v)
     K, V = gated.shape[3], plain.shape[3]
     BK = tile_for(K, 16, 256)
-    BV = tile_for(V, 16, (2 if mirrored else 1) * ENTRIES // BK)  # so that a state of 128 x 128 needs no shares
+    BV = tile_for(V, 16, (16384 if mirrored else ENTRIES) // BK)  # so that a state of 128 x 128 needs no shares
     shares = cdiv(V, BV) if mirrored else 1
     o = new_output(v, (B, T, H * shares, width), v.dtype if shares == 1 else torch.float32, cu_seqlens)
     final = empty(v, (N, H, q.shape[3], width), torch.float32) if want_final else None
-    views = (view(unit_stride(x), H) for x in (q, gated, plain, g))
+    views = (x if x is None else view(unit_stride(x) if x.ndim == 4 else x, H) for x in (q, gated, plain, g, beta))
     launch(
-        channel_recurrent_kernel, N * H * cdiv(V, BV), v.device, *views, None if beta is None else view(beta, H), o,
-        initial, final, cu_seqlens, scale, T, H, K, V, BK, BV, normalise_q, normalise_k, mirrored,
-        **({"num_warps": 8, "maxnreg": 128} if BK * BV > ENTRIES else {}),  # two programs to a multiprocessor
+        rule_recurrent_kernel, N * H * cdiv(V, BV), v.device, *views, o, initial, final, cu_seqlens, scale, T, H, K, V,
+        BK, BV, normalise_q, normalise_k, rule != "delta", mirrored,
+        **({"num_warps": 8, "maxnreg": 128} if BK * BV > 8192 else {"num_warps": WARPS}),  # two programs to a multiprocessor
     )
     return o if shares == 1 else add_partials(o, H, v.dtype), final
