@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common.tiles import head_of, load_rows, store_rows
-from fla_edu.ops.delta.wy import solve
 from fla_edu.ops.path.plan import VARYING, dot, matrix, node, outside, own_chunk, tile
-from fla_edu.ops.path.units import ds_unit, units_of
+from fla_edu.ops.path.units import ds_unit, scaled_to_fit, units_of
 
 
 class Meeting(NamedTuple):
@@ -54,6 +53,22 @@ def store_own(buffer: tl.tensor, m: tl.tuple, x: tl.tensor) -> None:
         tl.store(tile(buffer, m.own, x.shape[0], x.shape[1]), x, m.real[:, None])
     else:
         tl.store(buffer + m.own + tl.arange(0, x.shape[0]), x, m.real)
+
+
+@triton.jit
+def own_times(x: tl.tuple, m: tl.tuple, P: tl.tensor, plan: tl.tuple) -> tl.tensor:
+    """The program's rows of a `Scaled`, times `P`."""
+    units = tl.load(x.units + m.own // plan.CHUNK + tl.arange(0, plan.ROWS) // plan.CHUNK, m.real, other=0.0)
+    return units[:, None] * dot(load_own(x.digits, m, plan.BK), P)
+
+
+@triton.jit
+def store_scaled(x: tl.tuple, m: tl.tuple, rows: tl.tensor, plan: tl.tuple) -> None:
+    t = tl.arange(0, plan.ROWS)
+    digits, unit = scaled_to_fit(tl.where(m.real[:, None], rows, 0.0), x.digits.dtype.element_ty)
+    tl.debug_barrier()  # every warp has read the old unit
+    store_own(x.digits, m, digits)
+    tl.store(x.units + m.own // plan.CHUNK + t // plan.CHUNK, unit, m.real & (t % plan.CHUNK == 0))
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -98,7 +113,7 @@ def path_attention_kernel(
 @triton.jit(do_not_specialize=VARYING)
 def path_queries_kernel(
     v_in: tl.tuple, do_in: tl.tuple, kept: tl.tuple, carried: tl.tensor, gates: tl.tensor, sums: tl.tuple,
-    largest_do: tl.tensor, means: tl.tensor, scale: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    largest: tl.tensor, means: tl.tensor, scale: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
     """Bring the gradients of a right block's queries back over the left block, and add those of this level's scores."""
@@ -107,7 +122,7 @@ def path_queries_kernel(
     if m.works:
         tl.assume(m.tokens > 0)
         units, values = units_of(kept, chunk, scale), head_of(v_in, chunk.batch, chunk.head)
-        per_unit = 1 / ds_unit(largest_do, units, chunk, plan)
+        per_unit = 1 / ds_unit(largest, chunk, plan)
         j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
         dq, dgates = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
         q = load_own(carried, m, plan.BK)
@@ -124,15 +139,15 @@ def path_queries_kernel(
         # 10. What the higher levels found is for queries that had crossed the left block.
         if outside(chunk, 2 * size)[0]:
             dgates += load_own(sums.dfrom_start, m, 0)
-            dq += solve(load_own(sums.dq, m, plan.BK), tl.trans(tl.load(matrix(kept.products, m.node, plan))))
-        store_own(sums.dq, m, dq)
+            dq += own_times(sums.dq, m, tl.trans(tl.load(matrix(kept.products, m.node, plan))), plan)
+        store_scaled(sums.dq, m, dq, plan)
         store_own(sums.dfrom_start, m, dgates)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_keys_kernel(
     v_in: tl.tuple, do_in: tl.tuple, kept: tl.tuple, carried: tl.tensor, gates: tl.tensor, sums: tl.tuple,
-    largest_do: tl.tensor, means: tl.tensor, scale: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    largest: tl.tensor, means: tl.tensor, scale: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
     """The same for a left block's keys and values. Its tiles are the transposes, with a row for each key."""
@@ -141,7 +156,7 @@ def path_keys_kernel(
     if m.works:
         tl.assume(m.tokens > 0)
         units, outputs = units_of(kept, chunk, scale), head_of(do_in, chunk.batch, chunk.head)
-        per_unit = 1 / ds_unit(largest_do, units, chunk, plan)
+        per_unit = 1 / ds_unit(largest, chunk, plan)
         i, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
         dk, dgates = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
         dv = tl.zeros((plan.ROWS, plan.BV), tl.float32)
@@ -160,7 +175,7 @@ def path_keys_kernel(
         if outside(chunk, 2 * size)[1]:
             dgates += load_own(sums.dto_end, m, 0)
             dv += load_own(sums.dv, m, plan.BV)
-            dk += solve(load_own(sums.dk, m, plan.BK), tl.load(matrix(kept.products, m.node, plan)))
-        store_own(sums.dk, m, dk)
+            dk += own_times(sums.dk, m, tl.load(matrix(kept.products, m.node, plan)), plan)
+        store_scaled(sums.dk, m, dk, plan)
         store_own(sums.dv, m, dv)
         store_own(sums.dto_end, m, dgates)

@@ -16,7 +16,7 @@ from fla_edu.ops.common.launch import View, cdiv, constant, launch, tile_for, un
 from fla_edu.ops.common.pieces import add_partials, cut, new_output
 from fla_edu.ops.common.replay import empty, replayed, step
 from fla_edu.ops.path import attention, gradients, prepare, settings, tree
-from fla_edu.ops.path.plan import Kept, Plan, Sums
+from fla_edu.ops.path.plan import Kept, Plan, Scaled, Sums
 from fla_edu.ops.path.settings import Tiles
 from fla_edu.ops.path.units import path_measure_kernel
 
@@ -50,10 +50,11 @@ class Launches:
         return max(cdiv(self.T, self.settings.chunk) - 1, 0).bit_length()
 
     def launch(self, kernel: Any, tiles: Tiles, *arguments: Any) -> None:
-        sizes = self.K, self.V, self.BK, self.BV, self.settings.chunk, tiles.rows, tiles.columns, tiles.stages
+        sizes = self.K, self.V, self.BK, self.BV, min(self.BK, self.settings.slice), self.settings.chunk
+        plan = Plan(*map(constant, (*sizes, tiles.rows, tiles.columns, tiles.stages)))
         launch(
-            kernel, self.count, self.q.device, *arguments, *self.chunks[:4], self.H, Plan(*map(constant, sizes)),
-            num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
+            kernel, self.count, self.q.device, *arguments, *self.chunks[:4], self.H, plan, num_warps=tiles.warps,
+            num_stages=tiles.stages, maxnreg=tiles.registers,
         )
 
     def views(self, *tensors: Tensor | None) -> list[View | None]:
@@ -66,9 +67,12 @@ class Launches:
     def tiles(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.buffer(self.settings.chunk * width, dtype)
 
+    def scaled(self, rows: int) -> Scaled:
+        return Scaled(self.buffer(rows * self.BK, self.dtype), self.buffer(1))
+
     def allocate(self) -> Kept:
         return Kept(
-            integer_zeros(self.q, self.chunks.N * self.H * 3), self.tiles(self.settings.chunk, self.dtype),
+            integer_zeros(self.q, self.chunks.N * self.H * 2), self.tiles(self.settings.chunk, self.dtype),
             self.tiles(self.BK, self.dtype), self.tiles(self.BK, self.dtype), self.tiles(1), self.tiles(1),
             self.buffer(2 * self.BK * self.BK, self.dtype), self.buffer(2), self.tiles(self.BV), self.tiles(1),
         )
@@ -79,14 +83,15 @@ class Launches:
         return new_output(x, shape, dtype, self.cu_seqlens)
 
     def descend(self, loaded: list[Any], kept: Kept, rows: tuple[Tensor, Tensor], scale: float) -> Sums:
-        """From the root to the leaves. `loaded` has `v` and `do`; `rows` has the size of `do`, and the means."""
-        tiles, area = self.settings, self.BK * self.BK
+        """From the root to the leaves. `loaded` has `v` and `do`; `rows` has their sizes, and the means."""
+        tiles = self.settings
         carried = self.tiles(self.BK, self.dtype), self.tiles(1)
-        sums = Sums._make([*map(self.tiles, (self.BK, self.BK, self.BV, 1, 1)), self.buffer(area), self.buffer(1)])
+        dq, dk = self.scaled(tiles.chunk), self.scaled(tiles.chunk)
+        sums = Sums(dq, dk, self.tiles(self.BV), self.tiles(1), self.tiles(1), self.scaled(self.BK), self.buffer(1))
         for level in reversed(range(self.levels())):
             self.launch(tree.path_carry_kernel, tiles.tree, kept, *carried, kept.lse, level)
             if level + 1 < self.levels():
-                halves = self.buffer(area), self.buffer(1)
+                halves = self.scaled(self.BK), self.buffer(1)
                 self.launch(tree.path_join_backward_kernel, tiles.tree, kept, carried[0], sums, *halves, level)
                 sums = Sums(*sums[:5], *halves)
             arguments = *loaded, kept, *carried, sums, *rows, scale, level
@@ -104,14 +109,14 @@ def forward(
     run = Launches(q, v, cu_seqlens)
     tiles, kept, o = run.settings, run.allocate(), new_output(q, (*q.shape[:3], run.V), q.dtype, cu_seqlens)
     Q, K, V, W, BETA, G, OUT = run.views(q, k, v, w, beta, g, o)
-    exact = kept.products if run.dtype == torch.float32 else run.buffer(2 * run.BK * run.BK)
-    run.launch(path_measure_kernel, STREAMING, (Q, K, V, constant(0)), kept.largest)
-    run.launch(prepare.path_product_kernel, tiles.product, W, BETA, kept, exact)
+    rests = None if run.dtype == torch.float32 else run.buffer(2 * run.BK * run.BK, run.dtype)
+    run.launch(path_measure_kernel, STREAMING, Q, K, kept.largest, run.K, run.BK)
+    run.launch(prepare.path_product_kernel, tiles.product, W, BETA, kept, rests)
     run.launch(prepare.path_prepare_kernel, tiles.prepare, Q, K, V, W, BETA, G, OUT, kept, scale)
     carried = run.tiles(run.BK, run.dtype), run.tiles(1)
     for level in range(run.levels()):
         if level:
-            run.launch(tree.path_join_kernel, tiles.tree, kept, exact, level - 1)
+            run.launch(tree.path_join_kernel, tiles.tree, kept, rests, level - 1)
         run.launch(tree.path_carry_kernel, tiles.tree, kept, *carried, None, level)
         run.launch(attention.path_attention_kernel, tiles.attention, V, OUT, kept, *carried, scale, level)
     cache = new_output(k, k.shape, k.dtype, cu_seqlens) if want_cache else None
@@ -128,23 +133,23 @@ def backward(
     """The gradients of `q`, `k`, `v`, `w`, `beta` and `g`."""
     run, kept = Launches(q, v, cu_seqlens), Kept(*parts)
     Q, K, V, W, BETA, G, DO = run.views(q, k, v, w, beta, g, do)
-    largest_do, means = integer_zeros(q, run.chunks.N * run.H), run.tiles(1)
-    run.launch(path_measure_kernel, STREAMING, (DO, constant(0)), largest_do)
-    run.launch(gradients.path_means_kernel, STREAMING, DO, kept, largest_do, means)
-    sums = run.descend([V, DO], kept, (largest_do, means), scale)
+    largest, means = integer_zeros(q, run.chunks.N * run.H * 2), run.tiles(1)
+    run.launch(path_measure_kernel, STREAMING, V, DO, largest, run.V, run.BV)
+    run.launch(gradients.path_means_kernel, STREAMING, DO, kept, largest, means)
+    sums = run.descend([V, DO], kept, (largest, means), scale)
 
     dq, dv, dg, chunk = run.shares(q), run.shares(v), None if g is None else run.shares(g), run.settings.chunk
     # One program reads a row of the leaves' `ds` and then writes that row of `dq`, so the two can share their memory.
     (dscores,) = run.views(reinterpret(dq, run.dtype) if run.K >= chunk else empty(q, (*q.shape[:3], chunk), run.dtype))
     run.launch(
         gradients.path_inside_kernel, run.settings.inside, Q, K, V, W, BETA, G, DO, *run.views(dv, dg), dscores, kept,
-        sums, largest_do, means, scale,
+        sums, largest, means, scale,
     )
-    sums = sums._replace(dv=sums.dq)  # frees it
+    sums = sums._replace(dv=None)  # frees it
     dk, dw, dbeta = map(run.shares, (k, w, beta))
     run.launch(
         gradients.path_gradients_kernel, run.settings.gradients, Q, K, W, BETA, *run.views(dq, dk, dw, dbeta), dscores,
-        kept, sums, largest_do, scale,
+        kept, sums, largest, scale,
     )
     shared = (add_partials(d, x.shape[2], x.dtype) for d, x in ((dk, k), (dv, v), (dw, w), (dbeta, beta)))
     return dq, *shared, dg

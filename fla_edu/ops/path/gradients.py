@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common.tiles import float16_unit, head_of, load_rows, store_rows
-from fla_edu.ops.path.plan import VARYING, chunk_row, chunk_tile, dot, load_chunk, matrix, outside, own_chunk, rows_of
+from fla_edu.ops.path.plan import (
+    VARYING,
+    chunk_row,
+    chunk_tile,
+    dot,
+    load_chunk,
+    matrix_slice,
+    outside,
+    own_chunk,
+    rows_of,
+)
 from fla_edu.ops.path.prepare import FLOOR, factors, scaled_gates, scores_inside
 from fla_edu.ops.path.units import LIFT, ds_unit, in_unit, load_factors, units_of
 
@@ -13,16 +23,15 @@ LOWER = tl.constexpr(2.0**-LIFT.value)
 
 @triton.jit(do_not_specialize=VARYING)
 def path_means_kernel(
-    do_in: tl.tuple, kept: tl.tuple, largest_do: tl.tensor, means: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    do_in: tl.tuple, kept: tl.tuple, largest: tl.tensor, means: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
     """`do . o` in `ds_unit`: the mean of `do . v` under a row's weights."""
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
-        units = units_of(kept, chunk, 1.0)
         do = load_chunk(do_in, chunk, plan.V, plan.BV, plan).to(tl.float32)
         o = tl.load(chunk_tile(kept.o, chunk, plan.BV, plan))
-        tl.store(chunk_row(means, chunk, plan), tl.sum(do * o, 1) / ds_unit(largest_do, units, chunk, plan))
+        tl.store(chunk_row(means, chunk, plan), tl.sum(do * o, 1) / ds_unit(largest, chunk, plan))
 
 
 @triton.jit
@@ -34,7 +43,7 @@ def store_chunk(x: tl.tuple, chunk: tl.tuple, WIDTH: tl.constexpr, gradient: tl.
 @triton.jit(do_not_specialize=VARYING)
 def path_inside_kernel(
     q_in: tl.tuple, k_in: tl.tuple, v_in: tl.tuple, w_in: tl.tuple, betas: tl.tuple, g: tl.tuple, do_in: tl.tuple,
-    dv_out: tl.tuple, dg_out: tl.tuple, dscores: tl.tuple, kept: tl.tuple, sums: tl.tuple, largest_do: tl.tensor,
+    dv_out: tl.tuple, dg_out: tl.tuple, dscores: tl.tuple, kept: tl.tuple, sums: tl.tuple, largest: tl.tensor,
     means: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
     H: tl.tensor, plan: tl.tuple,
 ) -> None:
@@ -43,7 +52,7 @@ def path_inside_kernel(
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         t, units = tl.arange(0, plan.CHUNK), units_of(kept, chunk, scale)
-        unit = ds_unit(largest_do, units, chunk, plan)
+        unit = ds_unit(largest, chunk, plan)
         before, after = outside(chunk, 1)
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
@@ -74,33 +83,24 @@ def path_inside_kernel(
 
 
 @triton.jit
-def unit_of(largest: tl.tensor) -> tl.tensor:
-    """Leaves `largest` near 1 / 4, which is room for the sums of products that follow."""
-    return 65536 * float16_unit(tl.maximum(largest, 1e-20))
-
-
-@triton.jit
 def w_times(
-    dP: tl.tensor, unit: tl.tensor, w_in: tl.tuple, w_unit: tl.tensor, chunk: tl.tuple, TRANSPOSED: tl.constexpr,
-    DTYPE: tl.constexpr, plan: tl.tuple,
+    dP: tl.tensor, w_in: tl.tuple, w_unit: tl.tensor, chunk: tl.tuple, TRANSPOSED: tl.constexpr, plan: tl.tuple
 ) -> tl.tensor:
-    """`w dP` or `w dP^T`, in slices: all of a float32 `dP` does not fit in shared memory beside the other tiles."""
-    STEP: tl.constexpr = min(plan.BK, 32 if DTYPE == tl.float32 else 128)
+    """`w dP` or `w dP^T`, for the digits of a `Scaled`."""
     before, after = outside(chunk, 1)
-    total, every = tl.zeros((plan.CHUNK, plan.BK), tl.float32), tl.arange(0, plan.BK)[None, :]
-    for first in range(0, plan.BK, STEP):
-        some = first + tl.arange(0, STEP)
+    total = tl.zeros((plan.CHUNK, plan.BK), tl.float32)
+    for first in range(0, plan.BK, plan.SLICE):
+        some = first + tl.arange(0, plan.SLICE)
         w = load_rows(head_of(w_in, chunk.batch, chunk.head), rows_of(chunk, plan), some, plan.K)
-        offsets = every * plan.BK + some[:, None] if TRANSPOSED else some[:, None] * plan.BK + every
-        part = tl.load(dP + chunk.index * (plan.BK * plan.BK) + offsets, before & after, 0.0)
-        total = dot(in_unit(w, w_unit[:, None], DTYPE), in_unit(part, unit, DTYPE), total)
+        part = tl.load(matrix_slice(dP, chunk.index, first, TRANSPOSED, plan), before & after, 0.0)
+        total = dot(in_unit(w, w_unit[:, None], part.dtype), part, total)
     return total
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_gradients_kernel(
     q_in: tl.tuple, k_in: tl.tuple, w_in: tl.tuple, betas: tl.tuple, dq_out: tl.tuple, dk_out: tl.tuple,
-    dw_out: tl.tuple, dbeta_out: tl.tuple, dscores: tl.tuple, kept: tl.tuple, sums: tl.tuple, largest_do: tl.tensor,
+    dw_out: tl.tuple, dbeta_out: tl.tuple, dscores: tl.tuple, kept: tl.tuple, sums: tl.tuple, largest: tl.tensor,
     scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
     plan: tl.tuple,
 ) -> None:
@@ -111,15 +111,18 @@ def path_gradients_kernel(
         t, units = tl.arange(0, plan.CHUNK), units_of(kept, chunk, scale)
         before, after = outside(chunk, 1)
 
-        # The four gradients that arrive are sums over up to T tokens. They share a unit of this chunk's own.
+        # The four gradients that arrive are sums over up to T tokens. They share a unit of this chunk's own, which
+        # leaves the largest entry near 1 / 4. That is room for the sums of products that follow.
         ds = load_chunk(dscores, chunk, plan.CHUNK, plan.CHUNK, plan).to(tl.float32)
-        dqueries = tl.load(chunk_tile(sums.dq, chunk, plan.BK, plan), before, 0.0)
-        dkeys = tl.load(chunk_tile(sums.dk, chunk, plan.BK, plan), after, 0.0)
-        dP = tl.load(matrix(sums.dproducts, chunk.index, plan), before & after, 0.0)
-        largest = tl.maximum(tl.max(tl.maximum(tl.abs(dqueries), tl.abs(dkeys))), tl.max(tl.abs(ds)))
-        own = unit_of(tl.maximum(largest, tl.max(tl.abs(dP))))
-        ds, dqueries, dkeys = in_unit(ds, own, DTYPE), in_unit(dqueries, own, DTYPE), in_unit(dkeys, own, DTYPE)
-        unit = own * LOWER * scale * ds_unit(largest_do, units, chunk, plan)
+        dq_unit = tl.load(sums.dq.units + chunk.index, before, 0.0)
+        dk_unit = tl.load(sums.dk.units + chunk.index, after, 0.0)
+        dP_unit = tl.load(sums.dproducts.units + chunk.index, before & after, 0.0)
+        own = float16_unit(tl.maximum(tl.max(tl.abs(ds)), 1e-20))
+        own = 65536 * tl.maximum(tl.maximum(own, dP_unit), tl.maximum(dq_unit, dk_unit))
+        dqueries = (tl.load(chunk_tile(sums.dq.digits, chunk, plan.BK, plan), before, 0.0) * (dq_unit / own)).to(DTYPE)
+        dkeys = (tl.load(chunk_tile(sums.dk.digits, chunk, plan.BK, plan), after, 0.0) * (dk_unit / own)).to(DTYPE)
+        ds, dP_unit = in_unit(ds, own, DTYPE), dP_unit / own
+        unit = own * LOWER * scale * ds_unit(largest, chunk, plan)
 
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
@@ -132,10 +135,10 @@ def path_gradients_kernel(
         dE = dot(dqueries, tl.trans(minus_Y), dot(ds, tl.trans(minus_U)))
         dE = tl.where(t[:, None] >= t[None, :], dE, 0.0).to(DTYPE)
         store_chunk(dq_out, chunk, plan.K, unit * units.k * dot(dE, w, dot(ds, k, dqueries.to(tl.float32))), plan)
-        through_P = -beta[:, None] * w_times(sums.dproducts, own, w_in, w_unit, chunk, True, DTYPE, plan)
+        through_P = -(dP_unit * beta)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, True, plan)
         dw = dot(X, through_P.to(DTYPE), dot(minus_U, dkeys, dot(tl.trans(dE), q)))
         dU = (-dot(w, tl.trans(dkeys), dot(tl.trans(E), ds))).to(DTYPE)
-        dY = w_times(sums.dproducts, own, w_in, w_unit, chunk, False, DTYPE, plan)
+        dY = dP_unit * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
         dY = (-dot(tl.trans(E), dqueries, dY)).to(DTYPE)
 
         # 12. Back through the inverse.

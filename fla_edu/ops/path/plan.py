@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     V: Any
     BK: Any  # the powers of two that cover K and V
     BV: Any
+    SLICE: Any  # see `matrix_slice`
     CHUNK: Any
     ROWS: Any  # in `attention.py`, the tokens that a program owns, and those that it meets at a time
     COLUMNS: Any
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
 class Kept(NamedTuple):
     """What the forward leaves for the backward. Gates and `lse` are in base 2, with `scale` multiplied in."""
 
-    largest: Tensor  # [N, H, 3]: see `units.py`
+    largest: Tensor  # [N, H, 2]: of `q` and `k`; see `units.py`
     inverses: Tensor  # [index, CHUNK, CHUNK]
     queries: Tensor  # [index, CHUNK, BK]: carried to the start of their chunk
     keys: Tensor  # [index, CHUNK, BK]: carried to its end
@@ -46,15 +47,22 @@ class Kept(NamedTuple):
     lse: Tensor  # [index, CHUNK]
 
 
-class Sums(NamedTuple):
-    """The gradients of a level's blocks, in float32, as they grow from the root down."""
+class Scaled(NamedTuple):
+    """A tile for each index, with a unit of its own. Such sums have no useful bound, and products want float16."""
 
-    dq: Tensor  # [index, CHUNK, BK]
-    dk: Tensor
-    dv: Tensor  # [index, CHUNK, BV]
+    digits: Tensor
+    units: Tensor  # [index]: powers of two
+
+
+class Sums(NamedTuple):
+    """The gradients of a level's blocks, as they grow from the root down. What is not `Scaled` is float32."""
+
+    dq: Scaled  # [index, CHUNK, BK]
+    dk: Scaled
+    dv: Any  # [index, CHUNK, BV]
     dfrom_start: Tensor  # [index, CHUNK]
     dto_end: Tensor
-    dproducts: Tensor  # [index, BK, BK], at a block's first chunk
+    dproducts: Scaled  # [index, BK, BK], at a block's first chunk
     dtotals: Tensor  # [index]
 
 
@@ -116,6 +124,15 @@ def chunk_row(buffer: tl.tensor, chunk: tl.tuple, plan: tl.tuple) -> tl.tensor:
 @triton.jit
 def matrix(buffer: tl.tensor, index: tl.tensor, plan: tl.tuple) -> tl.tensor:
     return tile(buffer, index * plan.BK, plan.BK, plan.BK)
+
+
+@triton.jit
+def matrix_slice(
+    buffer: tl.tensor, index: tl.tensor, first: tl.tensor, TRANSPOSED: tl.constexpr, plan: tl.tuple
+) -> tl.tensor:
+    """Pointers to some rows of a matrix, or of its transpose. Two whole ones in float32 overfill shared memory."""
+    some, every = first + tl.arange(0, plan.SLICE)[:, None], tl.arange(0, plan.BK)[None, :]
+    return buffer + index * (plan.BK * plan.BK) + (every * plan.BK + some if TRANSPOSED else some * plan.BK + every)
 
 
 @triton.jit

@@ -16,12 +16,21 @@ LOWEST_GATE = tl.constexpr(naive.LOWEST_GATE)
 FLOOR = tl.constexpr(-1e6)
 
 
+@triton.jit
+def store_product(products: tl.tensor, rests: tl.tensor, node: tl.tensor, P: tl.tensor, plan: tl.tuple) -> None:
+    """In float16 as two summands, which have nearly the digits of float32. In float32 there are no `rests`."""
+    rounded = P.to(products.dtype.element_ty)
+    tl.store(matrix(products, node, plan), rounded)
+    if rests is not None:
+        tl.store(matrix(rests, node, plan), (P - rounded.to(tl.float32)).to(rounded.dtype))
+
+
 @triton.jit(do_not_specialize=VARYING)
 def path_product_kernel(
-    w_in: tl.tuple, betas: tl.tuple, kept: tl.tuple, exact: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    w_in: tl.tuple, betas: tl.tuple, kept: tl.tuple, rests: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
-    """A chunk's inverse, and its `P`. Hundreds of those multiply, so `exact` gets it with the digits of float32."""
+    """A chunk's inverse, and its `P`. Hundreds of those multiply, so `rests` gets what rounding it loses."""
     DTYPE: tl.constexpr = kept.keys.dtype.element_ty
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
@@ -43,8 +52,7 @@ def path_product_kernel(
 
         # 5. The product.
         P = tl.where(c[:, None] == c[None, :], 1.0, 0.0) - fine_dot(tl.trans(w), Y, DTYPE)
-        tl.store(matrix(exact, 2 * chunk.index, plan), P)
-        tl.store(matrix(kept.products, 2 * chunk.index, plan), P.to(DTYPE))
+        store_product(kept.products, rests, 2 * chunk.index, P, plan)
 
 
 @triton.jit

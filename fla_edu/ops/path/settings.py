@@ -21,6 +21,7 @@ STEP_PROGRAMS = 8  # for each multiprocessor, if the sequences are long enough t
 
 class Settings(NamedTuple):
     chunk: int
+    slice: int  # the rows of a `P` that are read at a time
     product: Tiles
     prepare: Tiles
     tree: Tiles
@@ -37,10 +38,10 @@ def choose(shared_memory: int, dtype: torch.dtype, BK: int, BV: int) -> Settings
     if dtype == torch.float32 or not hopper:
         chunk = 16 if dtype == torch.float32 and wide and not hopper else 32
         leaf, loop = Tiles(8 if wide else 4), Tiles(4, 1 if dtype == torch.float32 else 2, chunk, chunk)
-        return Settings(chunk, leaf, leaf, leaf, loop, loop, loop, leaf, leaf)
+        return Settings(chunk, 32, leaf, leaf, leaf, loop, loop, loop, leaf, leaf)
     loop = Tiles(4, 3, 64, 64)
     if wide:
         queries, keys = Tiles(4, 2, 64, 64), Tiles(8, 3, 128, 64)
-        return Settings(64, Tiles(4), Tiles(4), Tiles(8), loop, queries, keys, Tiles(4), Tiles(8))
+        return Settings(64, 128, Tiles(4), Tiles(4), Tiles(8), loop, queries, keys, Tiles(4), Tiles(8))
     leaf = Tiles(4, registers=168)
-    return Settings(64, leaf, leaf, Tiles(4), loop, loop, loop._replace(registers=168), leaf, Tiles(4))
+    return Settings(64, 64, leaf, leaf, Tiles(4), loop, loop, loop._replace(registers=168), leaf, Tiles(4))

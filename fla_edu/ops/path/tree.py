@@ -7,42 +7,43 @@ takes part with its queries; the others with their keys. So one buffer, `carried
 import triton
 import triton.language as tl
 
-from fla_edu.ops.common.tiles import head_of, read_state, store_rows
+from fla_edu.ops.common.tiles import head_of, store_rows
 from fla_edu.ops.path.plan import (
     VARYING,
     chunk_row,
     chunk_tile,
     dot,
-    fine_dot,
     matrix,
+    matrix_slice,
     node,
     outside,
     own_chunk,
     rows_of,
     tile,
 )
-from fla_edu.ops.path.units import LIFT, units_of
+from fla_edu.ops.path.prepare import store_product
+from fla_edu.ops.path.units import LIFT, scaled_to_fit, units_of
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_join_kernel(
-    kept: tl.tuple, exact: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    kept: tl.tuple, rests: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
     segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
     """`P` and `total` of each pair of blocks. The right block's first chunk does the work."""
-    DTYPE: tl.constexpr = kept.keys.dtype.element_ty
-    STEP: tl.constexpr = min(plan.BK, 32)
     chunk, size = own_chunk(cu_seqlens, T, N, segments, H, plan), 1 << level
     if chunk.exists & (chunk.number % (2 * size) == size):
         left, right = node(chunk, chunk.number - size, size), node(chunk, chunk.number, size)
         both = node(chunk, chunk.number - size, 2 * size)
         P = tl.zeros((plan.BK, plan.BK), tl.float32)
-        for first in range(0, plan.BK, STEP):
-            columns = tl.arange(0, plan.BK)[:, None] * plan.BK + first + tl.arange(0, STEP)[None, :]
-            later = tl.load(exact + right * (plan.BK * plan.BK) + columns)
-            P += fine_dot(later, tl.load(tile(exact, left * plan.BK + first, STEP, plan.BK)), DTYPE)
-        tl.store(matrix(exact, both, plan), P)
-        tl.store(matrix(kept.products, both, plan), P.to(DTYPE))
+        for first in range(0, plan.BK, plan.SLICE):
+            later = tl.trans(tl.load(matrix_slice(kept.products, right, first, True, plan)))
+            earlier = tl.load(matrix_slice(kept.products, left, first, False, plan))
+            if rests is not None:
+                P = dot(tl.trans(tl.load(matrix_slice(rests, right, first, True, plan))), earlier, P)
+                P = dot(later, tl.load(matrix_slice(rests, left, first, False, plan)), P)
+            P = dot(later, earlier, P)
+        store_product(kept.products, rests, both, P, plan)
         tl.store(kept.totals + both, tl.load(kept.totals + left) + tl.load(kept.totals + right))
 
 
@@ -99,52 +100,52 @@ def path_cache_kernel(
 
 @triton.jit
 def through_the_pair(
-    dP: tl.tensor, P: tl.tensor, dpair: tl.tensor, RIGHT: tl.constexpr, plan: tl.tuple
+    products: tl.tensor, other: tl.tensor, dproducts: tl.tuple, pair: tl.tensor, RIGHT: tl.constexpr, plan: tl.tuple
 ) -> tl.tensor:
-    """`dP + P^T dpair` for a left block, and `dP + P dpair^T` for a right one. `P` is the other block's."""
-    STEP: tl.constexpr = min(plan.BK, 32)
-    for first in range(0, plan.BK, STEP):
-        some, every = first + tl.arange(0, STEP)[:, None], tl.arange(0, plan.BK)[None, :]
-        offsets = every * plan.BK + some if RIGHT else some * plan.BK + every
-        dP += read_state(tl.trans(tl.load(P + offsets)), tl.load(dpair + offsets), "tf32x3", False)
-    return dP
+    """`P^T dpair` for a left block, and `P dpair^T` for a right one. `P` is that of the `other` block."""
+    total = tl.zeros((plan.BK, plan.BK), tl.float32)
+    for first in range(0, plan.BK, plan.SLICE):
+        P = tl.load(matrix_slice(products, other, first, RIGHT, plan))
+        total = dot(tl.trans(P), tl.load(matrix_slice(dproducts.digits, pair, first, RIGHT, plan)), total)
+    return tl.load(dproducts.units + pair) * total
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_join_backward_kernel(
-    kept: tl.tuple, carried: tl.tensor, sums: tl.tuple, dproducts: tl.tensor, dtotals: tl.tensor, level: tl.tensor,
+    kept: tl.tuple, carried: tl.tensor, sums: tl.tuple, dproducts: tl.tuple, dtotals: tl.tensor, level: tl.tensor,
     cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
     """The gradients of a block's `P` and `total`, from its pair's in `sums`, and from the neighbour that crossed it.
 
     Its first chunk does the work. Keys cross as `k P^T`, so a right block's gradient is summed transposed.
     """
-    AREA: tl.constexpr = plan.BK * plan.BK
     chunk, size = own_chunk(cu_seqlens, T, N, segments, H, plan), 1 << level
     before, after = outside(chunk, size)
     if chunk.exists & (chunk.number % size == 0) & before & after:
         right, first = (chunk.number & size) != 0, chunk.number ^ size
         neighbour = chunk.index - chunk.number + first
-        dx, dgates = sums.dk if right else sums.dq, sums.dto_end if right else sums.dfrom_start
+        dx, units = sums.dk.digits if right else sums.dq.digits, sums.dk.units if right else sums.dq.units
+        dgates = sums.dto_end if right else sums.dfrom_start
         dP, dtotal = tl.zeros((plan.BK, plan.BK), tl.float32), tl.zeros((plan.CHUNK,), tl.float32)
         for n in range(tl.minimum(size, chunk.count - first)):
             row = (neighbour + n) * plan.CHUNK
             x = tl.load(tile(carried, row, plan.CHUNK, plan.BK))
-            dP += read_state(tl.trans(x), tl.load(tile(dx, row, plan.CHUNK, plan.BK)), "tf32x3", False)
+            dP += tl.load(units + neighbour + n) * dot(tl.trans(x), tl.load(tile(dx, row, plan.CHUNK, plan.BK)))
             dtotal += tl.load(dgates + row + tl.arange(0, plan.CHUNK))
         total = tl.sum(dtotal, 0)
 
         before, after = outside(chunk, 2 * size)
         if before & after:
-            pair = tl.minimum(chunk.index, neighbour)
-            P, dpair = kept.products + node(chunk, first, size) * AREA, sums.dproducts + pair * AREA
+            pair, other = tl.minimum(chunk.index, neighbour), node(chunk, first, size)
             if right:
-                dP = through_the_pair(dP, P, dpair, True, plan)
+                dP += through_the_pair(kept.products, other, sums.dproducts, pair, True, plan)
             else:
-                dP = through_the_pair(dP, P, dpair, False, plan)
+                dP += through_the_pair(kept.products, other, sums.dproducts, pair, False, plan)
             total += tl.load(sums.dtotals + pair)
+        digits, unit = scaled_to_fit(dP, carried.dtype.element_ty)
         if right:
-            tl.store(tl.trans(matrix(dproducts, chunk.index, plan)), dP)
+            tl.store(tl.trans(matrix(dproducts.digits, chunk.index, plan)), digits)
         else:
-            tl.store(matrix(dproducts, chunk.index, plan), dP)
+            tl.store(matrix(dproducts.digits, chunk.index, plan), digits)
+        tl.store(dproducts.units + chunk.index, unit)
         tl.store(dtotals + chunk.index, total)

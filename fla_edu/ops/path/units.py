@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fla_edu.ops.common.tiles import float16_unit
 from fla_edu.ops.decay.gates import LOG2_E
 from fla_edu.ops.delta.prepare import load_tokens
 from fla_edu.ops.path.plan import VARYING, load_chunk, own_chunk, rows_of
@@ -20,7 +21,6 @@ LIFT = tl.constexpr(14)  # the backward's softmax weights are times 2^LIFT, or t
 class Units(NamedTuple):
     q: Any
     k: Any
-    v: Any
     score: Any  # from a product of a query and a key, in their units, to a score in base 2
 
 
@@ -31,32 +31,41 @@ def power_below(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=VARYING)
 def path_measure_kernel(
-    inputs: tl.tuple, largest: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
-    H: tl.tensor, plan: tl.tuple,
+    first: tl.tuple, second: tl.tuple, largest: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: tl.tuple,
 ) -> None:
-    """The largest finite entries of `(q, k, v)`, or of `(do,)`. A maximum is the same in any order of the atomics."""
+    """The largest finite entries of `q` and `k`, or of `v` and `do`. A maximum is the same in any order of atomics."""
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
-        for n in tl.static_range(len(inputs) - 1):
-            if n < len(inputs) - 2:
-                x = tl.abs(load_chunk(inputs[n], chunk, plan.K, plan.BK, plan).to(tl.float32))
-            else:
-                x = tl.abs(load_chunk(inputs[n], chunk, plan.V, plan.BV, plan).to(tl.float32))
+        for n in tl.static_range(2):
+            x = tl.abs(load_chunk(second if n else first, chunk, WIDTH, TILE, plan).to(tl.float32))
             bits = tl.max(tl.where(x < float("inf"), x, 0.0)).to(tl.int32, bitcast=True)
-            tl.atomic_max(largest + chunk.stream * (len(inputs) - 1) + n, bits, sem="relaxed")
+            tl.atomic_max(largest + 2 * chunk.stream + n, bits, sem="relaxed")
+
+
+@triton.jit
+def measured(largest: tl.tensor, chunk: tl.tuple) -> tl.tuple:
+    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * chunk.stream + 1))
 
 
 @triton.jit
 def units_of(kept: tl.tuple, chunk: tl.tuple, scale: tl.tensor) -> tl.tuple:
-    at = kept.largest + 3 * chunk.stream
-    q, k, v = power_below(tl.load(at)), power_below(tl.load(at + 1)), power_below(tl.load(at + 2))
-    return Units(q, k, v, q * k * scale * LOG2_E)
+    q, k = measured(kept.largest, chunk)
+    return Units(q, k, q * k * scale * LOG2_E)
 
 
 @triton.jit
-def ds_unit(largest_do: tl.tensor, units: tl.tuple, chunk: tl.tuple, plan: tl.tuple) -> tl.tensor:
+def ds_unit(largest: tl.tensor, chunk: tl.tuple, plan: tl.tuple) -> tl.tensor:
     """A bound on `|do . (v - o)| / 2`. The scores' gradients, and all `Sums` but `dv`, are in `2^-LIFT` of it."""
-    return power_below(tl.load(largest_do + chunk.stream)) * units.v * (4 * plan.BV)
+    v, do = measured(largest, chunk)
+    return do * v * (4 * plan.BV)
+
+
+@triton.jit
+def scaled_to_fit(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """A float32 tile as the digits and the unit of a `Scaled`."""
+    unit = float16_unit(tl.maximum(tl.max(tl.abs(x)), 1e-20))
+    return in_unit(x, unit, DTYPE), unit
 
 
 @triton.jit
