@@ -2,7 +2,7 @@
 
 As in `delta/gradients.py`, a token's query and key are two readers. A program owns a chunk and some channels, which
 never meet the other channels. Its tiles are `[BK, CHUNK]`, so that what it computes is the left operand of the next
-product, and stays in registers.
+product, and stays in registers. In `dg` each path comes twice, to cancel, so those products are made `precisely`.
 """
 
 import triton
@@ -12,20 +12,10 @@ from fla_edu.ops.channel.levels import REACH, is_reset, sums, top_level
 from fla_edu.ops.channel.plan import decayed, find_chunk, load_state, load_tile, store_tile
 from fla_edu.ops.channel.tables import FROM_START, TO_END, pairs_of, span_of
 from fla_edu.ops.common.pieces import VARYING
-from fla_edu.ops.common.products import dot, rounded
+from fla_edu.ops.common.products import dot, precisely, rounded
 from fla_edu.ops.common.tiles import peel
 from fla_edu.ops.delta.plan import nonzero
 from fla_edu.ops.delta.prepare import load_tokens
-
-
-@triton.jit
-def precisely(x: tl.tensor, y: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + x @ y`, with twice the usual digits of the float32 `x`. In `dg` each path comes twice, to cancel."""
-    if y.dtype == tl.bfloat16:
-        high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-        return tl.dot((x - high).to(y.dtype), y, tl.dot(high.to(y.dtype), y, total))
-    else:
-        return tl.dot(x, y, total, input_precision="tf32x3")
 
 
 @triton.jit

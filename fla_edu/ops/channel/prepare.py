@@ -7,7 +7,7 @@ from fla_edu.ops.channel.levels import REACH, factors, load_gates, sums, top_lev
 from fla_edu.ops.channel.plan import decayed, find_chunk, load_tile
 from fla_edu.ops.channel.tables import FROM_START, TO_END, UNIT, span_of, taken
 from fla_edu.ops.common.pieces import VARYING
-from fla_edu.ops.common.products import product, rounded
+from fla_edu.ops.common.products import precisely, product, rounded
 from fla_edu.ops.delta.plan import nonzero, square
 from fla_edu.ops.delta.prepare import load_tokens
 from fla_edu.ops.delta.wy import invert
@@ -53,8 +53,10 @@ def channel_prepare_kernel(
                 done = (tl.max(tl.abs(d)) <= REACH) | (level == 0)
                 later, earlier = factors(d)
                 here, written = taken(level, done, plan.CHUNK), tl.trans(rounded(k * earlier, like, plan))
-                if x.q is not None:
+                if x.q is not None and (x.ERASES or like.dtype != tl.bfloat16):
                     qk = tl.where(here, product(q * later, written, qk, plan), qk)
+                elif x.q is not None:  # GLA has time for one rounding fewer
+                    qk = tl.where(here, precisely(q * later, written, qk), qk)
                 if INVERT:
                     kk = tl.where(here, product(k * later, written, kk, plan), kk)
             finest = tl.minimum(finest, level)

@@ -32,3 +32,13 @@ def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor, plan: tl.tuple) -> tl.tens
     if x.dtype != y.dtype:
         x, y = x.to(tl.float32), y.to(tl.float32)
     return tl.dot(x, y, total, input_precision=plan.PRECISION)
+
+
+@triton.jit
+def precisely(x: tl.tensor, y: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + x @ y`, with twice the usual digits of the float32 `x`."""
+    if y.dtype == tl.bfloat16:
+        high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        return tl.dot((x - high).to(y.dtype), y, tl.dot(high.to(y.dtype), y, total))
+    else:
+        return tl.dot(x, y, total, input_precision="tf32x3")
