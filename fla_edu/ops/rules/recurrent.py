@@ -15,8 +15,8 @@ from fla_edu.ops.common.replay import empty, replayed
 from fla_edu.ops.common.tiles import load_row, peel, state_tile
 from fla_edu.ops.delta.prepare import EPSILON
 
-ENTRIES = 8192  # of the state, for one program
-WARPS = 4
+ENTRIES = 4096  # of the state, for one program
+MIRRORED_ENTRIES = 16384  # so that a state of 128 x 128 needs no shares
 
 
 @triton.jit
@@ -84,14 +84,14 @@ def forward(
     gated, plain = (v, k) if mirrored else (k, v)
     K, V = gated.shape[3], plain.shape[3]
     BK = tile_for(K, 16, 256)
-    BV = tile_for(V, 16, (16384 if mirrored else ENTRIES) // BK)  # so that a state of 128 x 128 needs no shares
+    BV = tile_for(V, 16, (MIRRORED_ENTRIES if mirrored else ENTRIES) // BK)
     shares = cdiv(V, BV) if mirrored else 1
     o = new_output(v, (B, T, H * shares, width), v.dtype if shares == 1 else torch.float32, cu_seqlens)
     final = empty(v, (N, H, q.shape[3], width), torch.float32) if want_final else None
     views = (x if x is None else view(unit_stride(x) if x.ndim == 4 else x, H) for x in (q, gated, plain, g, beta))
+    options = {"num_warps": 8, "maxnreg": 128} if BK * BV == MIRRORED_ENTRIES else {}  # two fit on a multiprocessor
     launch(
         rule_recurrent_kernel, N * H * cdiv(V, BV), v.device, *views, o, initial, final, cu_seqlens, scale, T, H, K, V,
-        BK, BV, normalise_q, normalise_k, rule != "delta", mirrored,
-        **({"num_warps": 8, "maxnreg": 128} if BK * BV > 8192 else {"num_warps": WARPS}),  # two programs to a multiprocessor
+        BK, BV, normalise_q, normalise_k, rule != "delta", mirrored, **options,
     )
     return o if shares == 1 else add_partials(o, H, v.dtype), final
