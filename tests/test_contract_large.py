@@ -7,20 +7,21 @@ import sys
 
 import pytest
 import sanitised
+import shipped
 import torch
-from support import assert_close, assert_same, check, draw, dtypes, everything, operators, packing, running_on
+from support import DEVICE, assert_close, assert_same, check, draw, dtypes, everything, operators, packing, running_on
 
 from fla_edu.bench import measure
-from fla_edu.contract import compare
+from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.common import hardware, segments
 
 pytestmark = pytest.mark.gpu
 LONG = Shape(1, 32768, 4, 128, 64)
-FAMILIES = "retention", "simple_gla", "based", "based_parallel", "lightning_noncausal", "delta", "gated_delta_l2"
-FAMILIES += "gla", "kda_l2", "oja", "path"
-DISTINCT = *FAMILIES, "retention_parallel", "linear_normalised"  # the other rows run the kernels of these
+# The other rows of the catalogue run the kernels of these.
+DISTINCT = "retention", "retention_parallel", "simple_gla", "linear_normalised", "lightning_noncausal", "based"
+DISTINCT += "based_parallel", "delta", "gated_delta_l2", "gla", "kda_l2", "oja", "path"
 distinct = operators(lambda op: op.name.removesuffix("_decode") in DISTINCT)
 chunked = operators(lambda op: op.name in DISTINCT)
 
@@ -50,28 +51,19 @@ def test_long_and_not_split_for_parallelism(op, dtype, strength, monkeypatch):
     check(op, x | {name: x[name] * strength for name in op.extras if name != "beta"}, "triton")
 
 
-@operators(lambda op: op.name in (*FAMILIES, "retention_parallel"))
-@pytest.mark.parametrize(
-    ("K", "V", "dtype"),
-    [(K, V, dtype) for K, V in [(16, 64), (128, 16), (256, 256)] for dtype in (torch.bfloat16, torch.float16)]
-    + [(128, 128, torch.float16), (16, 64, torch.float32)],
-    ids=str,
-)
-def test_every_shipped_tile(op, K, V, dtype):
-    """The backward exchanges K and V, so each pair covers its transpose too."""
-    check(op, draw(op, Shape(2, 1100, 2, K, V), dtype), "triton")
-
-
-@operators(lambda op: op.name in ("gated_delta", "gla", "kda", "oja"))
-@pytest.mark.parametrize(
-    ("K", "V", "dtype"),
-    [(K, V, torch.bfloat16) for K, V in [(64, 64), (64, 256), (128, 128)]] + [(256, 128, torch.float32)],
-    ids=str,
-)
-def test_the_delta_rules_other_tiles(op, K, V, dtype):
-    """Their backward does not exchange K and V. Four segments, so that states pass through transitions."""
-    x = draw(op, Shape(1, 2100, 2, K, V), dtype)
-    check(op, x | {name: x[name] / 16 for name in op.extras}, "triton")
+@pytest.mark.parametrize(("name", "dtype", "card", "K", "V"), list(shipped.calls()), ids=str)
+def test_every_shipped_tile(name, dtype, card, K, V, monkeypatch):
+    """Long enough for four segments. With weak gates and steps, the states then pass through their transitions."""
+    if hardware.describe(torch.device(DEVICE)).shared_memory < shipped.CARDS[card].shared_memory:
+        pytest.skip("these tiles do not fit on this card")
+    if card == "smaller":
+        monkeypatch.setattr(hardware, "describe", lambda device: shipped.CARDS[card])
+        monkeypatch.setenv("DISABLE_MMA_V3", "1")  # Hopper then uses the tensor-core instructions of Ampere
+    op = OPERATORS[name]
+    x = inputs.draw(op, Shape(2, 2100, 2, K, V), dtype, DEVICE)
+    check(op, x, "triton")
+    if op.stateful and op.extras:
+        check(op, x | {extra: x[extra] / 16 for extra in op.extras}, "triton")
 
 
 @operators(lambda op: op.name in ("linear_normalised", "based", "based_parallel"))
@@ -87,14 +79,6 @@ def test_a_normaliser_over_keys_that_are_nearly_equal(op, V):
     """As `elu + 1` makes them at the start of training."""
     x = draw(op, Shape(2, 1100, 2, 128, V), state=False)
     check(op, x | {"k": 1 + x["k"] / 16}, "triton")
-
-
-@operators(lambda op: op.name in ("simple_gla", "retention_parallel", "based", "gated_delta_l2", "gla", "oja", "path"))
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
-def test_the_tiles_of_smaller_cards(op, dtype, monkeypatch):
-    monkeypatch.setattr(hardware, "describe", lambda device: hardware.Hardware(84, 101_376))
-    monkeypatch.setenv("DISABLE_MMA_V3", "1")  # Hopper then uses the tensor-core instructions of Ampere
-    check(op, draw(op, Shape(2, 1100, 5, 128, 128), dtype), "triton")
 
 
 @distinct

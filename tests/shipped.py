@@ -1,0 +1,81 @@
+"""Calls that between them use every entry of the families' `settings.py`, worked out from the tables themselves."""
+
+import functools
+import itertools
+from unittest import mock
+
+import torch
+
+from fla_edu.contract.catalogue import OPERATORS
+from fla_edu.ops.based import settings as based
+from fla_edu.ops.channel import settings as channel
+from fla_edu.ops.common import hardware
+from fla_edu.ops.decay import settings as decay
+from fla_edu.ops.delta import settings as delta
+from fla_edu.ops.path import chunk as path
+
+CARDS = {"hopper": hardware.H100, "smaller": hardware.Hardware(84, 101_376)}
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+SIZES = 16, 32, 64, 128, 256
+CPU = torch.device("cpu")
+
+
+def of_scans(flows, dtype, K, V):
+    """The backward exchanges K and V."""
+    backward = {("flows", decay.for_scan(CPU, dtype, V, K, True))} if flows else {decay.for_scan(CPU, dtype, V, K)}
+    return {decay.for_scan(CPU, dtype, K, V), *backward}
+
+
+def of_quadratic(dtype, K, V):
+    return {decay.for_quadratic(CPU, dtype, K, V), decay.for_quadratic(CPU, dtype, V, K)}
+
+
+def of_based(dtype, K, V):
+    return {(kernel, based.for_kernel(kernel, CPU, dtype, K, V)) for kernel in based.TUNED} | {(K > 16, V > 64)}
+
+
+def of_rules(choose, mirrored, dtype, K, V):
+    K, V = (V, K) if mirrored else (K, V)
+    chosen = choose(hardware.describe(CPU).shared_memory, dtype, K, V)
+    return {(kernel, *chosen[:2], getattr(chosen, kernel)) for kernel in ("prepare", "scan", "gradients")}
+
+
+def of_path(dtype, K, V):
+    run = path.Launches(*(torch.empty(1, 1, 1, size, dtype=dtype) for size in (K, V)), None)
+    return {run.settings, (K > 64, V > 64)}
+
+
+ENTRIES = {
+    "retention": functools.partial(of_scans, False),
+    "simple_gla": functools.partial(of_scans, True),
+    "lightning_noncausal": functools.partial(of_scans, False),
+    "retention_parallel": of_quadratic,
+    "based": of_based,
+    "based_parallel": of_based,
+    "gated_delta_l2": functools.partial(of_rules, delta.choose, False),
+    "gla": functools.partial(of_rules, functools.partial(channel.choose, False), False),
+    "kda": functools.partial(of_rules, functools.partial(channel.choose, True), False),
+    "oja": functools.partial(of_rules, functools.partial(channel.choose, True), True),
+    "path": of_path,
+}
+
+
+def cover(name, dtype, seen):
+    """Head sizes, each with the most entries that are not yet `seen`, and at least one pair. Ties go to the largest."""
+    keys, values = ([size for size in reversed(SIZES) if size <= limit] for limit in OPERATORS[name].limits)
+    entries = {sizes: ENTRIES[name](dtype, *sizes) for sizes in itertools.product(keys, values)}
+    chosen = []
+    while not chosen or set().union(*entries.values()) - seen:
+        chosen.append(max(entries, key=lambda sizes: len(entries[sizes] - seen)))
+        seen |= entries[chosen[-1]]
+    return chosen
+
+
+def calls():
+    """As (operator's name, dtype, card's name, K, V)."""
+    for name, dtype in itertools.product(ENTRIES, DTYPES):
+        seen = set()
+        for card in CARDS:
+            with mock.patch.object(hardware, "describe", return_value=CARDS[card]):
+                sizes = cover(name, dtype, seen)
+            yield from ((name, dtype, card, K, V) for K, V in sizes)
