@@ -1,23 +1,25 @@
-"""The page for fla-core's users names every difference in names and arguments. fla-core's source is read, not run."""
+"""For fla-core's users: their page names every difference in names and arguments, and the lessons pass beside it."""
 
 import ast
 import inspect
 from pathlib import Path
 
 import pytest
+from support import in_a_new_process
 
-from fla_edu import ops
+from fla_edu import lab, ops
 from fla_edu.ops.common.checks import LACKING
 
 pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[1]
+PEER = ROOT / ".cache" / "fla-core"
 PAGE = (ROOT / "docs" / "from_fla.md").read_text()
 FAMILIES = "linear_attn retention lightning_attn simple_gla based delta_rule gated_delta_rule gla kda gated_oja_rule"
 
 
 @pytest.fixture(params=[*FAMILIES.split(), "path_attn"])
 def statements(request):
-    folder = ROOT / ".cache" / "fla-core" / "fla" / "ops" / request.param
+    folder = PEER / "fla" / "ops" / request.param
     assert folder.exists(), "run `make .cache/fla-core` first"
     return [node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body]
 
@@ -42,3 +44,12 @@ def test_each_argument_is_the_same_or_is_named(statements):
                 assert LACKING[name][0] == defaults[name] and f"`{name}`" in PAGE, (function.name, name)
             elif ours[name].default != defaults.get(name, inspect.Parameter.empty):
                 assert any(f"`{name}" in row for row in rows), (function.name, name)
+
+
+def test_the_lessons_that_use_transformers_pass_with_fla_core_installed():
+    """transformers then imports it, and it warns of a missing GPU or of an old Triton."""
+    lessons = [str(path) for path in lab.originals() if "import transformers" in path.read_text()]
+    assert lessons and PEER.exists()
+    options = ["--nbval", "--nbval-current-env", "--nbval-sanitize-with", str(ROOT / "tests" / "nbval.cfg")]
+    source = f"import sys, pytest; sys.exit(pytest.main({[*options, *lessons]}))"
+    assert " passed" in in_a_new_process(source, PYTHONPATH=f"{PEER}:{ROOT}")
