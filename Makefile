@@ -40,9 +40,11 @@ serve: .venv/.docs $(KATEX)
 	KATEX=$(KATEX) $(BIN)/mkdocs serve
 
 # Refresh the lessons' stored outputs. Without a GPU, so that the plots hold only the stored timings.
+# nbconvert joins printed text before it executes, so that takes a second pass.
 lessons: .venv/.test
 	CUDA_VISIBLE_DEVICES= PATH="$(CURDIR)/$(BIN):$$PATH" \
-		jupyter nbconvert --execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+		jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	$(BIN)/jupyter nbconvert --inplace --coalesce-streams notebooks/*.ipynb
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

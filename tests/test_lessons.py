@@ -1,5 +1,6 @@
 """What nbval cannot see: that lessons were executed, that solutions solve, and that stubs and planted bugs do not."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -36,6 +37,8 @@ def test_executed_from_top_to_bottom(path):
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
     outputs = [output for cell in code for output in cell["outputs"]]
     assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]
+    kinds = [[output["output_type"] for output in cell["outputs"]] for cell in code]
+    assert not any(("stream", "stream") in itertools.pairwise(row) for row in kinds), "the site would show two blocks"
     pictures = [output for output in outputs if "image/png" in output.get("data", ())]
     assert len(pictures) >= 3
     assert all(len(picture["metadata"]["image/png"]["alt"]) > 30 for picture in pictures)
