@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch
 from fla_edu.ops.common import segments
 
 pytest.register_assert_rewrite("support")
+
+sys.modules["fla"] = None  # or transformers, the reference for the patch, would run fla-core's kernels
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

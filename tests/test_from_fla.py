@@ -47,9 +47,22 @@ def test_each_argument_is_the_same_or_is_named(statements):
 
 
 def test_the_lessons_that_use_transformers_pass_with_fla_core_installed():
-    """transformers then imports it, and it warns of a missing GPU or of an old Triton."""
+    """If transformers imported it, it would warn of a missing GPU or of an old Triton."""
     lessons = [str(path) for path in lab.originals() if "import transformers" in path.read_text()]
     assert lessons and PEER.exists()
     options = ["--nbval", "--nbval-current-env", "--nbval-sanitize-with", str(ROOT / "tests" / "nbval.cfg")]
     source = f"import sys, pytest; sys.exit(pytest.main({[*options, *lessons]}))"
     assert " passed" in in_a_new_process(source, PYTHONPATH=f"{PEER}:{ROOT}")
+
+
+def test_transformers_runs_its_own_code_and_fla_core_can_still_be_imported():
+    source = """
+import sys
+from fla_edu import teach
+from fla_edu.bench import cases
+
+teach.plain_transformers()
+assert "transformers.models.kimi_linear.modeling_kimi_linear" in sys.modules and cases.has_peer()
+print([name for name in sys.modules if name.split(".")[0] == "fla"])
+"""
+    assert in_a_new_process(source, PYTHONPATH=f"{PEER}:{ROOT}") == "[]\n"
