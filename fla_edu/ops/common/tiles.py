@@ -34,12 +34,24 @@ def load_rows(x: tl.tuple, rows: tl.tuple, columns: tl.tensor, WIDTH: tl.constex
 
 
 @triton.jit
+def fetch_row(
+    x: tl.tuple, batch: tl.tensor, head: tl.tensor, t: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """One token of a `View`, in its own dtype.
+
+    Where a row is widened, Triton also moves it to the layout of its use, behind a barrier that later loads wait for.
+    Rows that are all fetched before any is widened wait for memory only once.
+    """
+    first, stride = head_of(x, batch, head)
+    return tl.load(first + t * stride + columns, inside, other=0.0)
+
+
+@triton.jit
 def load_row(
     x: tl.tuple, batch: tl.tensor, head: tl.tensor, t: tl.tensor, columns: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """One token of a `View`, in float32."""
-    first, stride = head_of(x, batch, head)
-    return tl.load(first + t * stride + columns, inside, other=0.0).to(tl.float32)
+    return fetch_row(x, batch, head, t, columns, inside).to(tl.float32)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from fla_edu.ops.common.backend import sequences
 from fla_edu.ops.common.launch import cdiv, launch, tile_for, unit_stride, view
 from fla_edu.ops.common.pieces import add_partials, new_output, whole_sequence
 from fla_edu.ops.common.replay import empty, replayed
-from fla_edu.ops.common.tiles import load_row, peel, state_tile
+from fla_edu.ops.common.tiles import fetch_row, load_row, peel, state_tile
 from fla_edu.ops.delta.prepare import EPSILON
 
 ENTRIES = 4096  # of the state, for one program
@@ -20,12 +20,12 @@ MIRRORED_ENTRIES = 16384  # so that a state of 128 x 128 needs no shares
 
 
 @triton.jit
-def load_part(
-    x: tl.tuple, batch: tl.tensor, head: tl.tensor, t: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr,
+def widened(
+    part: tl.tensor, x: tl.tuple, batch: tl.tensor, head: tl.tensor, t: tl.tensor, WIDTH: tl.constexpr,
     NORMALISE: tl.constexpr,
 ) -> tl.tensor:
-    """Some columns of a row, divided by the length of all of it if `NORMALISE`."""
-    part = load_row(x, batch, head, t, columns, columns < WIDTH)
+    """Some columns of a row of `x` in float32, divided by the length of the whole row if `NORMALISE`."""
+    part = part.to(tl.float32)
     if NORMALISE:
         every = tl.arange(0, 256)
         whole = part if WIDTH <= part.shape[0] else load_row(x, batch, head, t, every, every < WIDTH)
@@ -54,21 +54,32 @@ def rule_recurrent_kernel(
     if initial is not None:
         state = tl.load(initial + index.to(tl.int64) * K * V + entries, inside, other=0.0)
     for t in range(start, end):
-        k_t = load_part(k, batch, head, t, keys, K, NORMALISE_K and not MIRRORED)[:, None]
-        u_t = load_part(v, batch, head, t, values, V, NORMALISE_K and MIRRORED)
+        if not MIRRORED:  # whose larger tile leaves no registers to hold `q` for so long
+            q_t = fetch_row(q, batch, head, t, keys, keys < K)
+        k_t = fetch_row(k, batch, head, t, keys, keys < K)
+        u_t = fetch_row(v, batch, head, t, values, values < V)
         if PER_CHANNEL:
-            state *= tl.exp(load_row(g, batch, head, t, keys, keys < K))[:, None]
+            g_t = fetch_row(g, batch, head, t, keys, keys < K)
         elif g is not None:
-            state *= tl.exp(load_row(g, batch, head, t, 0, True))
+            g_t = fetch_row(g, batch, head, t, 0, True)
         if beta is not None:
-            u_t = load_row(beta, batch, head, t, 0, True) * (u_t - tl.sum(k_t * state, 0))
+            beta_t = load_row(beta, batch, head, t, 0, True)
+
+        k_t = widened(k_t, k, batch, head, t, K, NORMALISE_K and not MIRRORED)[:, None]
+        u_t = widened(u_t, v, batch, head, t, V, NORMALISE_K and MIRRORED)
+        if g is not None:
+            decay = tl.exp(g_t.to(tl.float32))
+            state *= decay[:, None] if PER_CHANNEL else decay
+        if beta is not None:
+            u_t = beta_t * (u_t - tl.sum(k_t * state, 0))
         state += k_t * u_t[None, :]
         row = (batch.to(tl.int64) * T + t) * H + head
         if MIRRORED:
-            o_t = scale * tl.sum(load_part(q, batch, head, t, values, V, NORMALISE_Q)[None, :] * state, 1)
+            q_t = fetch_row(q, batch, head, t, values, values < V)
+            o_t = scale * tl.sum(widened(q_t, q, batch, head, t, V, NORMALISE_Q)[None, :] * state, 1)
             tl.store(o + (row * tl.cdiv(V, BV) + tile) * K + keys, o_t.to(o.dtype.element_ty), keys < K)
         else:
-            o_t = scale * tl.sum(load_part(q, batch, head, t, keys, K, NORMALISE_Q)[:, None] * state, 0)
+            o_t = scale * tl.sum(widened(q_t, q, batch, head, t, K, NORMALISE_Q)[:, None] * state, 0)
             tl.store(o + row * V + values, o_t.to(o.dtype.element_ty), values < V)
     if final is not None:
         tl.store(final + index.to(tl.int64) * K * V + entries, state, inside)
