@@ -118,7 +118,7 @@ def test_subclasses_and_the_meta_device(name):
 def test_the_command_checks_them(capsys):
     with recording() as launches:
         assert cli.main(["check", "--operator", *fused.CHECKS, "--dtype", "bfloat16", "--head-size", "2", "8"]) == 0
-    assert {"conv_inputs_kernel", "conv_step_kernel", "norm_gate_backward_kernel"} <= {name for name, *_ in launches}
+    assert {"conv_backward_kernel", "conv_step_kernel", "norm_gate_backward_kernel"} <= {name for name, *_ in launches}
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")] == [*fused.CHECKS]
 
 

@@ -5,24 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu, layer_norm, logsigmoid, silu
+from torch.nn.functional import elu, logsigmoid, silu
 
 from fla_edu import ops
 from fla_edu.layers import packing, reuse
 from fla_edu.layers.mixer import Layout, Mixer, check_count
-from fla_edu.layers.parts import (
-    EPSILON,
-    UNIFORM,
-    Decay,
-    Norm,
-    Past,
-    Projection,
-    Undecayed,
-    low_rank,
-    rotate,
-    wide,
-)
+from fla_edu.layers.parts import UNIFORM, Decay, GatedNorm, Norm, Past, Projection, Undecayed, low_rank, wide
 from fla_edu.ops import variants
+from fla_edu.ops.fused.rotary import rotate
 
 
 class LinearAttention(Mixer):
@@ -50,7 +40,7 @@ class Retention(Mixer):
     `V` is twice `K` by default, and `K` must be even.
     """
 
-    _VARIANT = variants.RETENTION
+    _VARIANT, _STEPS_IN_PLACE = variants.RETENTION, True
     _INITS = functools.partial(nn.init.xavier_uniform_, gain=2**-2.5), nn.init.xavier_uniform_
 
     def _usual_sizes(self, width: int) -> tuple[int, int]:
@@ -60,6 +50,7 @@ class Retention(Mixer):
         if self.key_size % 2:
             raise ValueError(f"key_size is {self.key_size}; expected an even number, as channels are rotated in pairs")
         self.gate = Projection(self.hidden_size, self.out.in_features, init=self._INITS[0])
+        self.norm = GatedNorm(self.value_size, learned=False, centre=True)
 
     def _memory(self, capacity: int | None, wide: torch.dtype) -> Layout:
         return super()._memory(capacity, wide) | {"lengths": ((), torch.int32), "seen": ((), torch.int32)}
@@ -71,12 +62,12 @@ class Retention(Mixer):
         reuse.check_state_not_lowered(cache["lengths"], cache["seen"])
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past)
-        q, k = rotate(q, k, packing.positions(x, cu_seqlens, past))
+        q, k, v, z = self._project(x, cu_seqlens, past, self.gate)
+        q, k = rotate(q, k, packing.positions(x, cu_seqlens, past), backend=self.backend)
         o = self._recur(ops.chunk_retention, ops.fused_recurrent_retention, (q, k, v), cu_seqlens, past)
         if isinstance(past, dict):
             past["lengths"] = past["seen"] = past["lengths"] + packing.counts(x, cu_seqlens)
-        return layer_norm(o, o.shape[3:], eps=EPSILON).flatten(2) * silu(self.gate(x))
+        return self.norm(o, z, self.backend).flatten(2)
 
 
 class LightningAttention(Mixer):
@@ -85,7 +76,7 @@ class LightningAttention(Mixer):
     `layer_idx` and `num_layers` choose the slopes. The paper's optional learned rotation is left out.
     """
 
-    _VARIANT = variants.LIGHTNING
+    _VARIANT, _STEPS_IN_PLACE = variants.LIGHTNING, True
 
     def __init__(
         self, hidden_size: int, num_heads: int, *, layer_idx: int = 0, num_layers: int = 1, **options: Any
@@ -101,12 +92,12 @@ class LightningAttention(Mixer):
         self.gate, self.norm = Projection(self.hidden_size, self.out.in_features), Norm(self.out.in_features, False)
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past)
+        q, k, v, z = self._project(x, cu_seqlens, past, self.gate)
         if self.conv is None:
             q, k = silu(q), silu(k)
         inputs = q, k, v, self.layer_idx, self.num_layers, 1.0
         o = self._recur(ops.chunk_lightning_attn, ops.fused_recurrent_lightning_attn, inputs, cu_seqlens, past)
-        return self.norm(o.flatten(2)) * self.gate(x)
+        return self.norm(o.flatten(2)) * z
 
 
 class Mamba2(Mixer, Undecayed):
@@ -119,7 +110,7 @@ class Mamba2(Mixer, Undecayed):
     """
 
     _VARIANT, _INITS = variants.SIMPLE_GLA, (UNIFORM, UNIFORM)
-    _CONV_SIZE, _CONV_BIAS, _SHARES_KEYS = 4, True, True
+    _CONV_SIZE, _CONV_BIAS, _SHARES_KEYS, _STEPS_IN_PLACE = 4, True, True, True
     _UNDECAYED = ("skip",)
 
     def _usual_sizes(self, width: int) -> tuple[int, int]:
@@ -129,17 +120,17 @@ class Mamba2(Mixer, Undecayed):
         self.gate = Projection(self.hidden_size, self.out.in_features, init=UNIFORM)
         self.time, self.decay = Projection(self.hidden_size, self.num_heads, init=UNIFORM), Decay(self.num_heads)
         self.skip = nn.Parameter(torch.ones(self.num_heads))
-        self.norm = Norm(self.out.in_features, groups=self.num_key_heads)
+        self.norm = GatedNorm(self.out.in_features, groups=self.num_key_heads, gate_first=True)
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.skip)
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past, silu=True)
-        g, dt = self.decay(self.time(x))
+        q, k, v, a, z = self._project(x, cu_seqlens, past, self.time, self.gate, silu=True)
+        g, dt = self.decay(a)
         inputs = q, k, v * dt[..., None].to(v.dtype), g
         o = self._recur(ops.chunk_simple_gla, ops.fused_recurrent_simple_gla, inputs, cu_seqlens, past, scale=1.0)
-        return self.norm(torch.addcmul(o, v, self.skip[:, None].to(v.dtype)).flatten(2) * silu(self.gate(x)))
+        return self.norm(torch.addcmul(o, v, self.skip[:, None].to(v.dtype)).flatten(2), z, self.backend)
 
 
 class Based(Mixer):
@@ -166,17 +157,17 @@ class GLA(Mixer):
     `K` is half of `V` by default. Each head's output has an RMS norm, and a SiLU gate follows.
     """
 
-    _VARIANT = variants.GLA
+    _VARIANT, _STEPS_IN_PLACE = variants.GLA, True
 
     def _usual_sizes(self, width: int) -> tuple[int, int]:
         return width // 2, width
 
     def _build(self) -> None:
         self.forget = low_rank(self.hidden_size, 16, self.num_heads * self.key_size, bias=True)
-        self.gate, self.norm = Projection(self.hidden_size, self.out.in_features), Norm(self.value_size)
+        self.gate, self.norm = Projection(self.hidden_size, self.out.in_features), GatedNorm(self.value_size)
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past)
-        g = logsigmoid(wide(self.forget(x))).view(*v.shape[:3], self.key_size) / 16
+        q, k, v, a, z = self._project(x, cu_seqlens, past, self.forget, self.gate)
+        g = logsigmoid(wide(a)).view(*v.shape[:3], self.key_size) / 16
         o = self._recur(ops.chunk_gla, ops.fused_recurrent_gla, (q, k, v, g), cu_seqlens, past)
-        return self.norm(o).flatten(2) * silu(self.gate(x))
+        return self.norm(o, z, self.backend).flatten(2)

@@ -13,20 +13,11 @@ from fla_edu import ops
 from fla_edu.distributed import SequenceShard
 from fla_edu.layers import caches, key_cache, packing, reuse, sharding, softmax
 from fla_edu.layers.mixer import Layout, Mixer, check_count
-from fla_edu.layers.parts import (
-    EPSILON,
-    ROTARY_BASE,
-    Cache,
-    Norm,
-    Past,
-    Projection,
-    ShortConvolution,
-    low_rank,
-    rotate,
-    wide,
-)
+from fla_edu.layers.parts import EPSILON, Cache, Norm, Past, Projection, ShortConvolution, low_rank, wide
 from fla_edu.ops import variants
 from fla_edu.ops.common import checks
+from fla_edu.ops.fused.rotary import BASE as ROTARY_BASE
+from fla_edu.ops.fused.rotary import rotate
 from fla_edu.runtime.operator import needs_gradient
 
 # The dtype of each cache that a sharded layer made, by its `lengths`, which is the one tensor that FSDP does not cast.
@@ -150,27 +141,30 @@ class SoftmaxAttention(Attention):
         if draft["lengths"] is not cache["lengths"]:
             reuse.clear_ends(cache["keys"], cache["values"], cache["lengths"])
 
-    def _rotated(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _rotated(self, q: Tensor, k: Tensor, positions: Tensor) -> list[Tensor]:
         size = self.rope_size
         if size == self.key_size:
-            return rotate(q, k, positions, self.rope_base)
-        turned_q, turned_k = rotate(q[..., :size], k[..., :size], positions, self.rope_base)
-        return torch.cat([turned_q, q[..., size:]], 3), torch.cat([turned_k, k[..., size:]], 3)
+            return rotate(q, k, positions, self.rope_base, self.backend)
+        turned_q, turned_k = rotate(q[..., :size], k[..., :size], positions, self.rope_base, self.backend)
+        return [torch.cat([turned_q, q[..., size:]], 3), torch.cat([turned_k, k[..., size:]], 3)]
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past)
+        return self._mix_rows(x, cu_seqlens, past, x.shape[1])
+
+    def _mix_rows(self, x: Tensor, cu_seqlens: Tensor | None, past: Past, longest: int) -> Tensor:
+        q, k, v, *gates = self._project(x, cu_seqlens, past, *[] if self.gate is None else [self.gate])
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope_size:
             q, k = self._rotated(q, k, packing.positions(x, cu_seqlens, past))
         if past is None:
-            o = softmax.attend(q, k, v, cu_seqlens, self.window, self.backend)
+            o = softmax.attend(q, k, v, cu_seqlens, self.window, self.backend, longest)
         elif isinstance(past, SequenceShard):
             o = past.by_heads(functools.partial(softmax.attend, window=self.window, backend=self.backend), q, k, v)
         else:
             tokens = q, k, v, None, None, None
             o = key_cache.attend(tokens, past, cu_seqlens, self.window, self._rewinds(), self.backend)
-        return o.flatten(2) if self.gate is None else o.flatten(2) * self.gate(x).sigmoid()
+        return o.flatten(2) * gates[0].sigmoid() if gates else o.flatten(2)
 
 
 class PathAttention(Attention):
@@ -202,10 +196,11 @@ class PathAttention(Attention):
         return ops.parallel_path_attn(q, k, v, w, beta, g, cu_seqlens=cu_seqlens, backend=self.backend)[0]
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past)
-        w = self.w_conv(self.direction(x), cu_seqlens, past, self.backend)
-        w, beta = normalize(wide(w).view(k.shape), dim=3, eps=EPSILON), 2 * wide(self.step(x)).sigmoid()
-        tokens = q, k, v, w, beta, None if self.forget is None else logsigmoid(wide(self.forget(x)))
+        forgets = [] if self.forget is None else [self.forget]
+        q, k, v, w, b, *gates = self._project(x, cu_seqlens, past, self.direction, self.step, *forgets)
+        w = self.w_conv(w, cu_seqlens, past, self.backend)
+        w, beta = normalize(wide(w).view(k.shape), dim=3, eps=EPSILON), 2 * wide(b).sigmoid()
+        tokens = q, k, v, w, beta, logsigmoid(wide(gates[0])) if gates else None
         if past is None:
             o = self._attend(*tokens, cu_seqlens=cu_seqlens)
         elif isinstance(past, SequenceShard):

@@ -33,11 +33,16 @@ class Loan:
 
     If the loan is `deferred`, the block leaves its `draft` here, and the model stores all of them at the call's end.
     With a `start`, the block reads that copy and never the cache. So checkpointing can run the block again.
+    Unless it is `guarded`, nobody needs the old cache after a failure.
     """
 
-    def __init__(self, cache: Cache, start: Cache | None, deferred: bool) -> None:
-        self.cache, self.start, self.deferred = cache, start, deferred
+    def __init__(self, cache: Cache, start: Cache | None, deferred: bool, guarded: bool = True) -> None:
+        self.cache, self.start, self.deferred, self.guarded = cache, start, deferred, guarded
         self.draft: Cache | None = None
+
+
+class Unguarded(Cache):
+    """The draft of a decode step that may write to the state itself. It then moves the state once, and not twice."""
 
 
 def sealed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

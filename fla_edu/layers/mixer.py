@@ -1,16 +1,17 @@
 """The interface of every layer, and what they all do: project, convolve, and keep a cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fla_edu.distributed import SequenceShard
-from fla_edu.layers import caches, identity, packing, reuse, sharding
+from fla_edu.layers import caches, identity, packing, projecting, reuse, sharding
 from fla_edu.layers.parts import NORMAL, Cache, Init, Past, Projection, ShortConvolution
 from fla_edu.ops import variants
 from fla_edu.ops.common import checks, sizes
+from fla_edu.ops.common.decoding import is_short
 from fla_edu.ops.variants import Variant
 from fla_edu.runtime import backend as backends
 from fla_edu.runtime import transforms
@@ -46,6 +47,7 @@ class Mixer(nn.Module):
     _CONV_SIZE, _CONV_BIAS = 0, False
     _SHARES_KEYS = False  # by default, one q and k for all heads
     _APPENDS = False  # keys and values, to the cache itself: it is too large to copy
+    _STEPS_IN_PLACE = False  # its decode kernel can write the state where it read it
     _INITS: tuple[Init, Init] = NORMAL, NORMAL  # of the projections in and out
 
     def __init__(
@@ -112,9 +114,11 @@ class Mixer(nn.Module):
         else:
             self._check_cache(given, x, real, cu_seqlens)
             caches.check_separate([given])
-            loan = caches.Loan(given, None, deferred=False)
+            loan = caches.Loan(given, None, deferred=False, guarded=not caches.in_a_graph(x))
         self._check_call(loan.cache, x, repeatable=loan.start is not None)
         draft = dict(loan.start or self._start(loan.cache) or loan.cache)
+        if not (loan.guarded or torch.is_grad_enabled() or torch.compiler.is_compiling()) and is_short(x, cu_seqlens):
+            draft = caches.Unguarded(draft)
         try:
             y = self._run(x, real, cu_seqlens, draft)
         except BaseException:
@@ -180,7 +184,7 @@ class Mixer(nn.Module):
             x, cu_seqlens, origins = packing.pack(x, real)
         if cu_seqlens is None:
             return self.out(self._mix(x, None, past))
-        y = self.out(self._mix(packing.without_padding(x, cu_seqlens), cu_seqlens, past))
+        y = self.out(self._mix_rows(packing.without_padding(x, cu_seqlens), cu_seqlens, past, shape[1]))
         return y if real is None else packing.unpack(y, origins, shape)
 
     def _usual_sizes(self, width: int) -> tuple[int, int]:
@@ -204,6 +208,10 @@ class Mixer(nn.Module):
         A cache here is a draft: put new tensors in it, and they are copied to the user's once nothing can fail.
         """
         raise NotImplementedError("Mixer is a base class; use one of the layers")
+
+    def _mix_rows(self, x: Tensor, cu_seqlens: Tensor | None, past: Past, longest: int) -> Tensor:
+        """`_mix` of a packed row, for a layer that gains from knowing that no sequence is longer than `longest`."""
+        return self._mix(x, cu_seqlens, past)
 
     def _memory(self, capacity: int | None, wide: torch.dtype) -> Layout:
         return {"state": ((self.num_heads, *self._VARIANT.state(self.key_size, self.value_size)), wide)}
@@ -240,16 +248,35 @@ class Mixer(nn.Module):
         if not torch.compiler.is_compiling():
             caches.check_history(cache, self, repeatable)
 
-    def _project(self, x: Tensor, cu_seqlens: Tensor | None, past: Past, silu: bool = False) -> list[Tensor]:
-        """`q`, `k` and `v`, as `[B, T, H, D]` views of one tensor. `silu` asks for one even without a convolution."""
-        qkv = self.qkv(x)
-        if self.conv is not None:
-            qkv = self.conv(qkv, cu_seqlens, past, self.backend)
-        elif silu:
-            qkv = nn.functional.silu(qkv)
-        shapes = self._parts()
-        parts = qkv.split_with_sizes([heads * size for heads, size in shapes], 2)
-        return [part.view(*part.shape[:2], *shape) for part, shape in zip(parts, shapes, strict=True)]
+    def _project(
+        self, x: Tensor, cu_seqlens: Tensor | None, past: Past, *others: nn.Module, silu: bool = False,
+        unit: bool = False,
+    ) -> list[Tensor]:
+        """`q`, `k` and `v` as `[B, T, H, D]`, and then what each of the `others` makes of `x`.
+
+        `silu` asks for one even without a convolution. If `_can_scale`, `unit` gives `q` and `k` length 1.
+        """
+        shapes, conv = self._parts(), self.conv
+        widths = [heads * size for heads, size in shapes]
+        if past is None:  # apart, so that their gradients need not be copied together
+            q, k, v, *rest = projecting.project(x, widths, self.qkv, others)
+            parts: Sequence[Tensor] = q, k, v
+            if conv is not None:
+                parts = conv(parts, cu_seqlens, None, self.backend, (self.key_size * unit, self.key_size * unit, 0))
+            elif silu:
+                parts = [nn.functional.silu(part) for part in parts]
+        else:
+            qkv, rest = self.qkv(x), [module(x) for module in others]
+            if conv is not None:
+                qkv = conv(qkv, cu_seqlens, past, self.backend)
+            elif silu:
+                qkv = nn.functional.silu(qkv)
+            parts = qkv.split_with_sizes(widths, 2)
+        return [part.view(*x.shape[:2], *shape) for part, shape in zip(parts, shapes, strict=True)] + rest
+
+    def _can_scale(self, past: Past) -> bool:
+        """Whether there is a convolution of `q` and `k` alone, whose kernels can normalise them on the way."""
+        return past is None and self.conv is not None
 
     def _recur(
         self, chunk: Callable[..., Any], decode: Callable[..., Any], inputs: tuple[Any, ...],
@@ -261,6 +288,8 @@ class Mixer(nn.Module):
             return chunk(*inputs, **options)[0]
         if isinstance(past, SequenceShard):  # lesson 14
             return past.run(chunk, *inputs, **options)
+        if isinstance(past, caches.Unguarded) and self._STEPS_IN_PLACE:
+            return decode(*inputs, initial_state=past["state"], inplace_final_state=True, **options)[0]
         o, state = decode(*inputs, initial_state=past["state"], output_final_state=True, **options)
         past["state"] = state.detach()
         return o

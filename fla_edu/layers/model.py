@@ -124,7 +124,8 @@ class LanguageModel(nn.Module):
 
         parts = self._checked_parts(cache, x, real, cu_seqlens)
         if disposable or (caches.in_a_graph(x) and not torch.is_grad_enabled()):
-            return self._run(x, real, cu_seqlens, [caches.Loan(part, None, False) for part in cache], *asked)
+            loans = [caches.Loan(part, None, deferred=False, guarded=False) for part in cache]
+            return self._run(x, real, cu_seqlens, loans, *asked)
         loans = [caches.Loan(part, mixer._start(part), deferred=True) for mixer, part in parts]
         try:
             output = self._run(x, real, cu_seqlens, loans, *asked)

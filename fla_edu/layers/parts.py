@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,15 @@ from torch.nn.functional import pad, rms_norm, softplus
 from fla_edu.distributed import SequenceShard
 from fla_edu.layers.sharding import draw
 from fla_edu.ops.common.sizes import state_dtype
+from fla_edu.ops.fused import norm_gate
 from fla_edu.ops.fused.conv import convolve
-from fla_edu.runtime.constants import kept
+from fla_edu.runtime import transforms
 
 Cache = dict[str, Tensor]
 Past = Cache | SequenceShard | None  # where the tokens before a call's are: in a cache, on other ranks, or nowhere
 Init = Callable[[Tensor], object]
 
 EPSILON = 1e-6
-ROTARY_BASE = 10_000
 NORMAL: Init = functools.partial(nn.init.normal_, std=0.02)
 UNIFORM: Init = functools.partial(nn.init.kaiming_uniform_, a=5**0.5)  # PyTorch's default: within fan_in ** -0.5
 
@@ -82,22 +82,34 @@ def low_rank(inputs: int, rank: int, outputs: int, bias: bool = False) -> nn.Mod
 
 
 class Norm(nn.RMSNorm):
-    """An RMS norm in the dtype of its input, which keeps PyTorch on its fused kernel under autocast.
+    """An RMS norm in the dtype of its input, which keeps PyTorch on its fused kernel under autocast."""
 
-    Each of the `groups` of neighbouring channels is normalised by itself.
-    """
-
-    def __init__(self, size: int, learned: bool = True, groups: int = 1) -> None:
+    def __init__(self, size: int, learned: bool = True) -> None:
         super().__init__(size, EPSILON, learned)
-        self.groups = groups
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = None if self.weight is None else self.weight.to(x.dtype)
-        if self.groups == 1:
-            return rms_norm(x, x.shape[-1:], weight, self.eps)
-        grouped = x.unflatten(-1, (self.groups, x.shape[-1] // self.groups))
-        y = rms_norm(grouped, grouped.shape[-1:], None, self.eps).flatten(-2)
-        return y if weight is None else y * weight
+        return rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
+
+
+class GatedNorm(nn.RMSNorm):
+    """The norm after an operator, and the output gate if there is one, in one kernel.
+
+    Each of the `groups` of neighbouring channels is normalised by itself. The rest is as in `norm_gate.Options`.
+    """
+
+    def __init__(
+        self, size: int, learned: bool = True, *, groups: int = 1, silu: bool = True, gate_first: bool = False,
+        centre: bool = False,
+    ) -> None:
+        super().__init__(size, EPSILON, learned)
+        self.silu, self.gate_first, self.group_size, self.centre = silu, gate_first, size // groups, centre
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, backend: str = "auto") -> Tensor:
+        """`gate` is `[B, T, ...]`, with as many numbers as `x`."""
+        inputs = norm_gate.NormInputs(x=x, g=None if gate is None else gate.view_as(x), weight=self.weight, bias=None)
+        eps = torch.finfo(x.dtype).eps if self.eps is None else self.eps
+        options = norm_gate.Options(self.silu, self.gate_first, self.group_size, eps, self.centre)
+        return norm_gate.norm_and_gate(inputs, options, "torch" if options.size > norm_gate.WIDEST_GROUP else backend)
 
 
 class ShortConvolution(nn.Module):
@@ -115,7 +127,16 @@ class ShortConvolution(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, cu_seqlens: Tensor | None, past: Past, backend: str) -> Tensor:
+    def forward(
+        self, x: Tensor | Sequence[Tensor], cu_seqlens: Tensor | None, past: Past, backend: str,
+        units: Sequence[int] = (),
+    ) -> Any:
+        """Without a past, `x` may be parts of the channels, each with a `unit` for `convolve`. They stay apart."""
+        if not isinstance(x, Tensor):
+            widths = [part.shape[2] for part in x]
+            biases = [None] * len(x) if self.bias is None else self.bias.split_with_sizes(widths)
+            each = zip(x, self.weight.split_with_sizes(widths), biases, units, strict=True)
+            return [convolve(part, w, bias, None, cu_seqlens, backend, unit)[0] for part, w, bias, unit in each]
         if isinstance(past, SequenceShard):  # the halo goes in front as tokens, since a history gets no gradient
             halo = past.before(x, self.history[0])
             cu_seqlens = None if cu_seqlens is None else pad(cu_seqlens[1:] + halo.shape[1], (1, 0))
@@ -152,15 +173,9 @@ class Decay(Undecayed):
         return -(rate if self.dt_bias.ndim == 1 else rate[:, None]) * dt, dt
 
 
-def _speeds(half: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each channel's angle for one step. The first half's are negated, which gives the sines their signs."""
-    speeds = base ** (torch.arange(0, -half, -1, device=device, dtype=dtype) / half)
-    return torch.cat([-speeds, speeds])
-
-
-def rotate(q: Tensor, k: Tensor, positions: Tensor, base: float = ROTARY_BASE) -> tuple[Tensor, Tensor]:
-    """RoPE: turn channels `c` and `c + K / 2` by an angle that grows with the position."""
-    half = q.shape[3] // 2
-    angles = positions.view(*positions.shape, 1, 1) * kept(_speeds, q, half, base, state_dtype(q))
-    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
-    return torch.addcmul(q * cos, q.roll(half, 3), sin), torch.addcmul(k * cos, k.roll(half, 3), sin)
+def gate_from(decay: Any, logits: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """A delta rule's gate, and the options for it. It is raw, unless the `Decay` has a hook or a wrapper to run."""
+    if not transforms.is_bare(decay, Decay):
+        return decay(logits)[0], {}
+    raw = {"use_gate_in_kernel": True, "A_log": decay.A_log, "dt_bias": decay.dt_bias}
+    return logits if raw["dt_bias"].ndim == 1 else logits.unflatten(2, raw["dt_bias"].shape), raw

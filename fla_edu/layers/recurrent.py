@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from fla_edu.layers.mixer import Mixer
-from fla_edu.layers.parts import Decay, Norm, Past, Projection, wide
+from fla_edu.layers.parts import Decay, GatedNorm, Past, Projection, wide
 from fla_edu.ops import variants
 from fla_edu.ops.common.l2norm_naive import normalise
 from fla_edu.steps import Recurrence
@@ -66,7 +65,7 @@ class Recurrent(Mixer):
         sizes = hidden_size, num_heads, self.key_size, self.value_size
         self.rule, self.names = rule, [name for name in rule.inputs if name in inputs]
         self.sources = nn.ModuleList(Source(inputs[name], *sizes) for name in self.names)
-        self.norm, self.gate = Norm(self.value_size), Projection(hidden_size, self.out.in_features)
+        self.norm, self.gate = GatedNorm(self.value_size), Projection(hidden_size, self.out.in_features)
 
     def _options(self) -> dict[str, Any]:
         kinds = [(name, source.kind) for name, source in zip(self.names, self.sources, strict=True)]
@@ -74,8 +73,8 @@ class Recurrent(Mixer):
         return super()._options() | {"rule": name, "inputs": f"{zlib.crc32(repr(kinds).encode()):08x}"}
 
     def _mix(self, x: Tensor, cu_seqlens: Tensor | None, past: Past) -> Tensor:
-        q, k, v = self._project(x, cu_seqlens, past, silu=True)
+        q, k, v, z = self._project(x, cu_seqlens, past, self.gate, silu=True)
         q, k = (normalise(wide(q)) * self.key_size**-0.5).to(q.dtype), normalise(wide(k)).to(k.dtype)
         others = {name: source(x) for name, source in zip(self.names, self.sources, strict=True)}
         o = self._recur(self.rule, self.rule, (), cu_seqlens, past, q=q, k=k, v=v, **others)
-        return self.norm(o).flatten(2) * silu(self.gate(x))
+        return self.norm(o, z, self.backend).flatten(2)

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from fla_edu import ops
+from fla_edu.layers import varlen
 from fla_edu.ops import variants
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.sizes import cdiv
@@ -26,11 +27,14 @@ ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, window: int | None = None,
-    backend: Backend = "auto",
+    backend: Backend = "auto", longest: int | None = None,
 ) -> Tensor:
-    """`[B, T, H, V]`, with zeros after the last offset."""
+    """`[B, T, H, V]`, with zeros after the last offset. No sequence is longer than `longest`, by default `T`."""
     if cu_seqlens is None and window is None:
         return causal(q, k, v, None)
+    longest = q.shape[1] if longest is None else longest
+    if cu_seqlens is not None and varlen.suits(q, k, v, cu_seqlens, longest, backend):
+        return varlen.attend(q, k, v, cu_seqlens, window, longest)
     if window is None and k.shape[3] <= variants.PATH.limits[0] and v.shape[3] <= variants.PATH.limits[1]:
         w, beta = torch.zeros_like(k), k.new_zeros(k.shape[:3])  # PaTH's kernels, with no factors
         return ops.parallel_path_attn(q, k, v, w, beta, cu_seqlens=cu_seqlens, backend=backend)[0]

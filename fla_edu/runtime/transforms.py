@@ -33,6 +33,14 @@ def intercepted(arguments: Iterable[Any]) -> bool:
     return torch.compiler.is_compiling() or active() or not PLAIN.issuperset(map(type, arguments))
 
 
+def is_bare(module: torch.nn.Module, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else: no subclass, hook or compiled form."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return not (any(own) or module._compiled_call_impl or torch.nn.modules.module._has_any_global_hook())
+
+
 def refuse_the_rest(arguments: Iterable[Any]) -> None:
     """Raise for what the dispatcher would not serve either."""
     if _in_torch_func():

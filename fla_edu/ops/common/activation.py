@@ -59,6 +59,13 @@ def sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def quick_sigmoid(z: tl.tensor) -> tl.tensor:
+    """Half the instructions of `tl.sigmoid`, whose exponential and division both take care of subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def z_and_rate(
     gate: Gate, raw: tl.tensor, head: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -141,12 +141,17 @@ def zero_padding_kernel(
             tl.store(x + rows * width + columns, 0.0, padding & (columns < width))
 
 
+def zero_padding(x: Tensor, cu_seqlens: Tensor) -> None:
+    """In place, for a contiguous `[1, T, ...]`."""
+    T, N, width = x.shape[1], cu_seqlens.shape[0] - 1, math.prod(x.shape[2:])
+    launch(zero_padding_kernel, cdiv(T, 64), x.device, x, cu_seqlens, T, N, width, 64, **ASSERTING)
+
+
 def new_output(like: Tensor, shape: tuple[int, ...], dtype: Any, cu_seqlens: Tensor | None) -> Tensor:
     """An empty `[B, T, ...]` result, except that the rows which no program will write are zero."""
     x = empty(like, shape, dtype)
     if cu_seqlens is not None:
-        T, N, width = shape[1], cu_seqlens.shape[0] - 1, math.prod(shape[2:])
-        launch(zero_padding_kernel, cdiv(T, 64), x.device, x, cu_seqlens, T, N, width, 64, **ASSERTING)
+        zero_padding(x, cu_seqlens)
     return x
 
 

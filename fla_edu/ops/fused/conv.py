@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from fla_edu.ops.common.l2norm_naive import normalise
 from fla_edu.ops.common.offsets import owners
 from fla_edu.ops.common.sizes import sequences, state_dtype
 from fla_edu.runtime.backend import uses_kernels
@@ -77,6 +78,7 @@ class Form(NamedTuple):
 
     silu: bool
     kept: int  # the rows of a history: `W - 1`, or `W`, of which the first is never seen again
+    unit: int = 0  # as in `convolve`
 
 
 class Inputs(NamedTuple):
@@ -88,15 +90,15 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
-    """It has none."""
+    unit: int
 
 
 def _forward(inputs: Inputs, options: Options, mode: Mode) -> Results:
     from fla_edu.ops.fused.conv_kernels import forward
 
     x, weight, bias, history, cu_seqlens = inputs
-    form, final_dtype = Form(silu=True, kept=weight.shape[1] - 1), None if history is None else history.dtype
-    y, final = forward(x.contiguous(), weight, bias, history, cu_seqlens, form, final_dtype)
+    form = Form(silu=True, kept=weight.shape[1] - 1, unit=options.unit)
+    y, final = forward(x, weight, bias, history, cu_seqlens, form, None if history is None else history.dtype)
     return Results(o=y, final=final)
 
 
@@ -104,8 +106,8 @@ def _backward(inputs: Inputs, options: Options, saved: None, upstream: Upstream,
     from fla_edu.ops.fused.conv_kernels import backward
 
     x, weight, bias, history, cu_seqlens = inputs
-    form = Form(silu=True, kept=weight.shape[1] - 1)
-    dx, dweight, dbias, _ = backward(x.contiguous(), weight, bias, history, cu_seqlens, form, upstream.do, None, False)
+    form = Form(silu=True, kept=weight.shape[1] - 1, unit=options.unit)
+    dx, dweight, dbias, _ = backward(x, weight, bias, history, cu_seqlens, form, upstream.do, None, False)
     return Inputs(x=dx, weight=dweight, bias=dbias, history=None, cu_seqlens=None)
 
 
@@ -118,15 +120,21 @@ _on_the_kernels = Operator("conv", forward=_forward, backward=_backward, shapes=
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, cu_seqlens: Tensor | None, backend: str
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, cu_seqlens: Tensor | None, backend: str,
+    unit: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and a new history if one came. No gradient passes through either history."""
+    """The output, and a new history if one came. No gradient passes through either history.
+
+    With a `unit`, the output is heads of so many channels, and each is scaled to length 1.
+    """
     history = None if history is None else history.detach()
     if uses_kernels(backend, x.device, x.dtype):
         inputs = Inputs(x=x, weight=weight, bias=bias, history=history, cu_seqlens=cu_seqlens)
-        return _on_the_kernels(inputs, Options(), backend)
+        return _on_the_kernels(inputs, Options(unit=unit), backend)
     (D, W), wide = weight.shape, state_dtype(x)
     before = x.new_zeros(sequences(x, cu_seqlens), W - 1, D) if history is None else history
     widened = x.to(wide), weight.to(wide), x.new_zeros(()) if bias is None else bias.to(wide), before.to(wide)
     y, final = batch(*widened) if cu_seqlens is None else packed(*widened, cu_seqlens)
+    if unit:
+        y = normalise(y.unflatten(2, (D // unit, unit))).flatten(2)
     return y.to(x.dtype), None if history is None else final.detach()

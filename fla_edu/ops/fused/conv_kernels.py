@@ -1,18 +1,26 @@
-"""The short convolution's kernels. They do no matrix products, so their cost is to move `x` and `y`.
+"""The short convolution's kernels. They do no matrix products, so their cost is to move two tensors, and three back.
 
 PyTorch's convolution cannot stop at packed boundaries, and wants the channels first.
 
-The grid of each is (piece, tile of the channels), and a piece is one tile's rows, except in the kernel for the
-weights. The `W` shifted loads of a tile overlap, so all but the first come from the cache.
+The grid of each is (piece, tile of the channels). A program cuts its piece into *strips* of neighbouring tokens, and
+goes along all of them at once. So row `s` of a tile is one token of strip `s`:
+
+    token    0 1 2 3 | 4 5 6 7 | 8 9 10 11
+    tile     0 1 2 3   0 1 2 3   0 1  2  3
+
+A token's neighbours are then in the same thread's registers, as the tiles before it: the *window*. Nothing is loaded
+twice but the `W - 1` tokens at a strip's ends. With a tile of neighbouring tokens, every tap needs a load of its own.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_edu.ops.common.activation import quick_sigmoid
+from fla_edu.ops.common.l2norm import EPSILON
 from fla_edu.ops.common.pieces import VARYING, Layout, Piece, divide, locate, new_output
 from fla_edu.ops.common.sizes import cdiv, tile_for
 from fla_edu.ops.common.tiles import Constant, peel
@@ -20,76 +28,137 @@ from fla_edu.ops.fused.conv import Form
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import contiguous, empty, recorded, replayed
 
-
-class ConvTile(NamedTuple):
-    tokens: int  # of a piece
-    rows: int
-    channels: int
+Window: TypeAlias = Any  # a tuple of tiles, one for each token or tap
 
 
-TILE = ConvTile(tokens=64, rows=64, channels=64)  # 32 tokens were a third slower
-WEIGHTS_TILE = ConvTile(tokens=256, rows=8, channels=128)  # see `conv_weights_kernel`
-DECODE_TILE = ConvTile(tokens=1, rows=1, channels=512)
+class ConvSettings(NamedTuple):
+    length: int  # of a strip, at most
+    entries: int  # of a tile to each thread, for a window of 4
+    ahead: int  # tiles that are loaded before the first is used
+    channels: int = 128
+    warps: int = 4
+
+
+FORWARD = ConvSettings(length=32, entries=8, ahead=4)
+BACKWARD = ConvSettings(length=64, entries=4, ahead=4)
+DECODING = ConvSettings(length=1, entries=4, ahead=1, channels=512)
 
 
 class ConvPlan(NamedTuple):
     D: Constant
     W: Constant
-    ROWS: Constant
-    CHANNELS: Constant
+    STRIPS: Constant
+    SIZE: Constant  # the channels of a program
+    COLUMNS: Constant  # the tile that covers them
+    AHEAD: Constant
     STRIDE: Constant  # from a row of `x` to the next
     SILU: Constant
+    UNIT: Constant
     KEPT: Constant  # the rows of a history
     GAP: Constant  # the tile that covers them
 
 
+class Strips(NamedTuple):
+    """What a program owns."""
+
+    piece: Piece
+    row: tl.tensor  # where its batch row starts, in tokens
+    start: tl.tensor  # these two are columns, with an entry for each strip
+    end: tl.tensor
+    length: tl.tensor  # of the longest
+    c: tl.tensor  # its channels, as a row
+    inside: tl.tensor  # their mask
+
+
 @triton.jit
-def my_tile(
+def my_strips(
     cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, plan: ConvPlan
-) -> tuple[Piece, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's piece, its tokens as a column, its channels as a row, and their mask."""
-    tile, slot = peel(tl.program_id(0), tl.cdiv(plan.D, plan.CHANNELS))
+) -> Strips:
+    tile, slot = peel(tl.program_id(0), tl.cdiv(plan.D, plan.SIZE))
     piece = locate(slot, cu_seqlens, T, N, segments, length)
-    t, c = piece.start + tl.arange(0, plan.ROWS)[:, None], tile * plan.CHANNELS + tl.arange(0, plan.CHANNELS)[None, :]
-    return piece, t, c, piece.exists & (t < piece.end) & (c < plan.D)
+    longest = tl.cdiv(tl.maximum(piece.end - piece.start, 0), plan.STRIPS)
+    start, columns = piece.start + tl.arange(0, plan.STRIPS)[:, None] * longest, tl.arange(0, plan.COLUMNS)[None, :]
+    c = tile * plan.SIZE + columns
+    return Strips(
+        piece=piece, row=piece.batch.to(tl.int64) * T, start=start, end=tl.minimum(start + longest, piece.end),
+        length=longest, c=c, inside=piece.exists & (columns < plan.SIZE) & (c < plan.D),
+    )
 
 
 @triton.jit
-def entries(piece: Piece, t: tl.tensor, c: tl.tensor, T: tl.tensor, plan: ConvPlan) -> tl.tensor:
-    return (piece.batch.to(tl.int64) * T + t) * plan.D + c
+def at(x: tl.tensor, my: Strips, t: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return x + ((my.row + t) * STRIDE + my.c)
+
+
+@triton.jit
+def in_history(history: tl.tensor, my: Strips, t: tl.tensor, end: tl.tensor, plan: ConvPlan) -> tl.tensor:
+    """Where rows `t` are in a history of the tokens before `end`."""
+    return history + ((my.piece.sequence + 1) * plan.KEPT + t - end) * plan.D + my.c
 
 
 @triton.jit
 def look_back(
-    x: tl.tensor, history: tl.tensor, piece: Piece, t: tl.tensor, c: tl.tensor, inside: tl.tensor, T: tl.tensor,
-    plan: ConvPlan,
+    x: tl.tensor, history: tl.tensor, my: Strips, t: tl.tensor, wanted: tl.tensor, plan: ConvPlan
 ) -> tl.tensor:
     """Rows `t` of `x`. Those before the sequence come from its history, or are zeros."""
-    position = t - piece.sequence_start
-    pointers = x + ((piece.batch.to(tl.int64) * T + t) * plan.STRIDE + c)
-    tile = tl.load(pointers, inside & (position >= 0), other=0.0).to(tl.float32)
+    first = my.piece.sequence_start
+    tile = tl.load(at(x, my, t, plan.STRIDE), my.inside & wanted & (t >= first), other=0.0).to(tl.float32)
     if history is not None:
-        rows = (piece.sequence + 1) * plan.KEPT + position
-        tile += tl.load(history + rows * plan.D + c, inside & (position < 0), other=0.0).to(tl.float32)
+        before = tl.load(in_history(history, my, t, first, plan), my.inside & wanted & (t < first), other=0.0)
+        tile += before.to(tl.float32)
     return tile
 
 
 @triton.jit
-def tap_of(weight: tl.tensor, tap: tl.constexpr, c: tl.tensor, plan: ConvPlan) -> tl.tensor:
-    return tl.load(weight + c * plan.W + tap, c < plan.D, other=0.0).to(tl.float32)
+def first_window(x: tl.tensor, history: tl.tensor, my: Strips, plan: ConvPlan) -> Window:
+    """The `W - 1` tokens before each strip."""
+    window: Window = ()
+    for back in tl.static_range(plan.W - 1, 0, -1):
+        window += (look_back(x, history, my, my.start - back, my.start < my.end, plan),)
+    return window
 
 
 @triton.jit
-def weighted_sum(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, piece: Piece, t: tl.tensor, c: tl.tensor,
-    inside: tl.tensor, T: tl.tensor, plan: ConvPlan,
-) -> tl.tensor:
-    z = tl.zeros((plan.ROWS, plan.CHANNELS), tl.float32)
-    if bias is not None:
-        z += tl.load(bias + c, c < plan.D, other=0.0).to(tl.float32)
+def next_tiles(
+    x: tl.tensor, my: Strips, t: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, plan: ConvPlan
+) -> Window:
+    """A load cannot pass an earlier store, so several are issued together: the copy rate needs many under way."""
+    tiles, pointers = (), at(x, my, t, STRIDE)
+    for n in tl.static_range(plan.AHEAD):
+        tiles += (tl.load(pointers + n * STRIDE, my.inside & (t + n < end), other=0.0),)  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def load_parameters(weight: tl.tensor, bias: tl.tensor, my: Strips, plan: ConvPlan) -> tuple[Window, tl.tensor]:
+    """A row of weights for each tap, and the bias."""
+    taps: Window = ()
     for tap in tl.static_range(plan.W):
-        z += tap_of(weight, tap, c, plan) * look_back(x, history, piece, t - (plan.W - 1 - tap), c, inside, T, plan)
-    return z
+        taps += (tl.load(weight + my.c * plan.W + tap, my.inside, other=0.0).to(tl.float32),)
+    return taps, 0.0 if bias is None else tl.load(bias + my.c, my.inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def weighted_sum(taps: Window, window: Window, total: tl.tensor, plan: ConvPlan) -> tl.tensor:
+    for tap in tl.static_range(plan.W):
+        total += taps[tap] * window[tap]
+    return total
+
+
+@triton.jit
+def activated(z: tl.tensor, plan: ConvPlan) -> tl.tensor:
+    s = z * quick_sigmoid(z) if plan.SILU else z
+    return s * tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) + EPSILON) if plan.UNIT else s
+
+
+@triton.jit
+def activated_backward(z: tl.tensor, dy: tl.tensor, plan: ConvPlan) -> tl.tensor:
+    sigmoid = quick_sigmoid(z)
+    s = z * sigmoid if plan.SILU else z
+    if plan.UNIT:  # take out what only stretches the row
+        r = tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) + EPSILON)
+        dy = r * (dy - s * (r * r * tl.sum(s * dy, 1, keep_dims=True)))
+    return dy * (sigmoid + s * (1 - sigmoid)) if plan.SILU else dy
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -97,101 +166,85 @@ def conv_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, y: tl.tensor, final: tl.tensor,
     cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, plan: ConvPlan,
 ) -> None:
-    """`y` is the weighted sum `z`, or `silu(z)`. The piece that closes a sequence also writes its new history."""
-    piece, t, c, inside = my_tile(cu_seqlens, T, N, segments, length, plan)
-    z = weighted_sum(x, weight, bias, history, piece, t, c, inside, T, plan)
-    tl.store(y + entries(piece, t, c, T, plan), (z * tl.sigmoid(z) if plan.SILU else z).to(y.dtype.element_ty), inside)
+    """`y` is the weighted sum `z`, activated. The piece that closes a sequence also writes its new history."""
+    my = my_strips(cu_seqlens, T, N, segments, length, plan)
+    taps, offset = load_parameters(weight, bias, my, plan)
+    window = first_window(x, history, my, plan)
+    for done in range(0, my.length, plan.AHEAD):
+        t = my.start + done
+        tiles, out = next_tiles(x, my, t, my.end, plan.STRIDE, plan), at(y, my, t, plan.D)
+        for n in tl.static_range(plan.AHEAD):
+            seen = window + (tiles[n].to(tl.float32),)
+            result = activated(weighted_sum(taps, seen, offset, plan), plan)
+            tl.store(out + n * plan.D, result.to(y.dtype.element_ty), my.inside & (t + n < my.end))
+            window = seen[1:]
     if final is not None:
-        if piece.exists & piece.closes:
-            row = tl.arange(0, plan.GAP)[:, None]
-            kept = (row < plan.KEPT) & (c < plan.D)
-            last = look_back(x, history, piece, piece.sequence_end - plan.KEPT + row, c, kept, T, plan)
-            tl.store(final + (piece.sequence * plan.KEPT + row) * plan.D + c, last, kept)
-
-
-@triton.jit(do_not_specialize=VARYING)
-def conv_weights_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, dy: tl.tensor, dz: tl.tensor,
-    shares: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor,
-    plan: ConvPlan,
-) -> None:
-    """`dz = dy * silu'(z)`, and this piece's share of the gradient of each tap, and then of the bias.
-
-    A sum down a tile's rows crosses warps, and is slow. So the piece is many tiles, which are added up first:
-    summing each tile made the backward half as slow again. Without the SiLU, `dz` is `dy`, and is not stored.
-    """
-    piece, first, c, _ = my_tile(cu_seqlens, T, N, segments, length, plan)
-    totals = (tl.zeros((plan.ROWS, plan.CHANNELS), tl.float32),) * (plan.W + 1)
-    for offset in range(0, tl.where(piece.exists, piece.end - piece.start, 0), plan.ROWS):
-        t = first + offset
-        inside = (t < piece.end) & (c < plan.D)
-        if plan.SILU:
-            z = weighted_sum(x, weight, bias, history, piece, t, c, inside, T, plan)
-            gate, here = tl.sigmoid(z), entries(piece, t, c, T, plan)
-            dsum = tl.load(dy + here, inside, other=0.0).to(tl.float32) * gate * (1 + z * (1 - gate))
-        else:
-            dsum = tl.load(dy + entries(piece, t, c, T, plan), inside, other=0.0).to(tl.float32)
-        added = ()
-        for tap in tl.static_range(plan.W):
-            seen = look_back(x, history, piece, t - (plan.W - 1 - tap), c, inside, T, plan)
-            added += (totals[tap] + dsum * seen,)  # type: ignore[assignment]
-        totals = added + (totals[plan.W] + dsum,)
-        if plan.SILU:
-            tl.store(dz + here, dsum.to(dz.dtype.element_ty), inside)
-    shares += (tl.program_id(0) // tl.cdiv(plan.D, plan.CHANNELS)).to(tl.int64) * (plan.W + 1) * plan.D + c
-    for tap in tl.static_range(plan.W + 1):
-        tl.store(shares + tap * plan.D, tl.sum(totals[tap], 0, keep_dims=True), c < plan.D)
+        if my.piece.closes:
+            end = my.piece.sequence_end
+            last = end - plan.KEPT + tl.arange(0, plan.GAP)[:, None]
+            rows = look_back(x, history, my, last, last < end, plan)
+            tl.store(in_history(final, my, last, end, plan), rows, my.inside & (last < end))
 
 
 @triton.jit
-def look_ahead(
-    dz: tl.tensor, weight: tl.tensor, dfinal: tl.tensor, piece: Piece, t: tl.tensor, c: tl.tensor, inside: tl.tensor,
-    T: tl.tensor, plan: ConvPlan, BEFORE: tl.constexpr,
-) -> tl.tensor:
-    """The gradient of rows `t`. Each was seen by the next `W - 1` of its sequence, and the last ones were also kept.
-
-    The rows of a history lie `BEFORE` the sequence.
-    """
-    total = tl.zeros(inside.shape, tl.float32)
-    for tap in tl.static_range(plan.W):
-        reader = t + (plan.W - 1 - tap)
-        pointers, reads = dz + entries(piece, reader, c, T, plan), inside & (reader < piece.sequence_end)
-        if BEFORE:
-            reads &= reader >= piece.sequence_start
-        dsum = tl.load(pointers, reads, other=0.0)
-        total += tap_of(weight, tap, c, plan) * dsum.to(tl.float32)
+def store_gradient(
+    dx: tl.tensor, dhistory: tl.tensor, dfinal: tl.tensor, my: Strips, t: tl.tensor, total: tl.tensor, plan: ConvPlan
+) -> None:
+    """That of rows `t`. Those before the sequence are in its history, and the last ones were also kept."""
+    first, end = my.piece.sequence_start, my.piece.sequence_end
     if dfinal is not None:
-        row = t - (piece.sequence_end - plan.KEPT)
-        kept = tl.load(dfinal + (piece.sequence * plan.KEPT + row) * plan.D + c, inside & (row >= 0), other=0.0)
-        total += kept.to(tl.float32)
-    return total
+        kept = my.inside & (end - plan.KEPT <= t) & (t < end)
+        total += tl.load(in_history(dfinal, my, t, end, plan), kept, other=0.0).to(tl.float32)
+    tl.store(at(dx, my, t, plan.D), total.to(dx.dtype.element_ty), my.inside & (my.start <= t) & (t < my.end))
+    if dhistory is not None:
+        opens = my.piece.opens & (tl.arange(0, plan.STRIPS)[:, None] == 0)
+        tl.store(in_history(dhistory, my, t, first, plan), total, my.inside & opens & (t < first))
 
 
 @triton.jit(do_not_specialize=VARYING)
-def conv_inputs_kernel(
-    dz: tl.tensor, weight: tl.tensor, dfinal: tl.tensor, dx: tl.tensor, dhistory: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, plan: ConvPlan,
+def conv_backward_kernel(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, dy: tl.tensor, dfinal: tl.tensor,
+    dx: tl.tensor, dhistory: tl.tensor, shares: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, length: tl.tensor, plan: ConvPlan,
 ) -> None:
-    """`dx` is the same convolution of `dz`, looking ahead. The piece that opens a sequence also writes `dhistory`.
+    """`dx`, and this piece's share of the gradient of each tap, and then of the bias.
 
-    As part of the kernel before, it would need `z` again at each of its shifts.
+    A token was seen by the next `W - 1`, so its `dx` is complete only when their `dz` are known. The stores run that
+    many tokens behind the loads, which go as far beyond the strip's end. `dz` has a window too, with the newest first,
+    and never reaches memory.
     """
-    piece, t, c, inside = my_tile(cu_seqlens, T, N, segments, length, plan)
-    total = look_ahead(dz, weight, dfinal, piece, t, c, inside, T, plan, False)
-    tl.store(dx + entries(piece, t, c, T, plan), total.to(dx.dtype.element_ty), inside)
-    if dhistory is not None:
-        if piece.exists & piece.opens:
-            row = tl.arange(0, plan.GAP)[:, None]
-            kept = (row < plan.KEPT) & (c < plan.D)
-            before = piece.sequence_start - plan.KEPT + row
-            dbefore = look_ahead(dz, weight, dfinal, piece, before, c, kept, T, plan, True)
-            tl.store(dhistory + (piece.sequence * plan.KEPT + row) * plan.D + c, dbefore, kept)
+    my = my_strips(cu_seqlens, T, N, segments, length, plan)
+    taps, offset = load_parameters(weight, bias, my, plan)
+    zeros = tl.zeros((plan.STRIPS, plan.COLUMNS), tl.float32)
+    window, dwindow, totals = first_window(x, history, my, plan), (zeros,) * (plan.W - 1), (zeros,) * (plan.W + 1)
+    reach = tl.where(my.start < my.end, tl.minimum(my.end + (plan.W - 1), my.piece.sequence_end), 0)
+    if dhistory is not None and plan.KEPT == plan.W:  # no token sees its first row
+        store_gradient(dx, dhistory, dfinal, my, my.start - plan.W, zeros, plan)
+    for done in range(0, my.length + (plan.W - 1), plan.AHEAD):
+        t = my.start + done
+        tiles, upstream = next_tiles(x, my, t, reach, plan.STRIDE, plan), next_tiles(dy, my, t, reach, plan.D, plan)
+        for n in tl.static_range(plan.AHEAD):
+            seen = window + (tiles[n].to(tl.float32),)
+            dz = activated_backward(weighted_sum(taps, seen, offset, plan), upstream[n].to(tl.float32), plan)
+            dseen = (dz,) + dwindow
+            store_gradient(dx, dhistory, dfinal, my, t + (n + 1 - plan.W), weighted_sum(taps, dseen, 0.0, plan), plan)
+            own, added = tl.where(t + n < my.end, dz, 0.0), ()
+            for tap in tl.static_range(plan.W):
+                added += (totals[tap] + own * seen[tap],)  # type: ignore[assignment]
+            window, dwindow, totals = seen[1:], dseen[: plan.W - 1], added + (totals[plan.W] + own,)
+    # A sum down a tile's rows crosses warps, so it has waited until now. An empty slot stores zeros.
+    shares += (tl.program_id(0) // tl.cdiv(plan.D, plan.SIZE)).to(tl.int64) * (plan.W + 1) * plan.D + my.c
+    mine = (tl.arange(0, plan.COLUMNS)[None, :] < plan.SIZE) & (my.c < plan.D)
+    for tap in tl.static_range(plan.W + 1):
+        total = 0.0 if tap == plan.W and bias is None else tl.sum(totals[tap], 0, keep_dims=True)
+        tl.store(shares + tap * plan.D, total, mine)
 
 
 class Grid(NamedTuple):
     programs: int
     layout: Layout
     plan: ConvPlan
+    warps: int
 
 
 def _evenly_spaced(x: Tensor) -> Tensor:
@@ -200,16 +253,21 @@ def _evenly_spaced(x: Tensor) -> Tensor:
     return x if channel == 1 and (B == 1 or batch == T * time) else contiguous(x)
 
 
-def _grid(x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, form: Form, tile: ConvTile) -> Grid:
+def _grid(x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, form: Form, settings: ConvSettings) -> Grid:
     (D, W), decoding = weight.shape, x.shape[1] <= (1 if cu_seqlens is None else len(cu_seqlens) - 1)
-    tile = DECODE_TILE if decoding else tile
-    layout = divide(x, cu_seqlens, tile.tokens)
+    settings = DECODING if decoding else settings
+    size = form.unit or settings.channels
+    columns = tile_for(size, 16, 512)
+    entries = max(1, settings.entries * 4 // tile_for(W, 4, 16))  # each has several windows in registers
+    strips = 1 if decoding else max(1, 32 * settings.warps * entries // columns)
+    layout = divide(x, cu_seqlens, settings.length * strips)
     plan = ConvPlan(
-        D=constant(D), W=constant(W), ROWS=constant(tile.rows), CHANNELS=constant(tile.channels),
-        STRIDE=constant(D if x.is_contiguous() else x.stride(1)), SILU=constant(form.silu), KEPT=constant(form.kept),
+        D=constant(D), W=constant(W), STRIPS=constant(strips), SIZE=constant(size), COLUMNS=constant(columns),
+        AHEAD=constant(settings.ahead), STRIDE=constant(D if x.is_contiguous() else x.stride(1)),
+        SILU=constant(form.silu), UNIT=constant(form.unit > 0), KEPT=constant(form.kept),
         GAP=constant(tile_for(max(form.kept, 1), 1, 16)),
     )
-    return Grid(programs=layout.slots * cdiv(D, tile.channels), layout=layout, plan=plan)
+    return Grid(programs=layout.slots * cdiv(D, size), layout=layout, plan=plan, warps=settings.warps)
 
 
 @replayed
@@ -219,10 +277,13 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and a new history if there is a dtype for one."""
     x, (weight, bias, history, cu_seqlens) = _evenly_spaced(x), map(contiguous, (weight, bias, history, cu_seqlens))
-    grid = _grid(x, weight, cu_seqlens, form, TILE)
+    grid = _grid(x, weight, cu_seqlens, form, FORWARD)
     y = new_output(x, tuple(x.shape), x.dtype, cu_seqlens)
     final = None if final_dtype is None else empty(x, (grid.layout.N, form.kept, x.shape[2]), final_dtype)
-    launch(conv_kernel, grid.programs, x.device, x, weight, bias, history, y, final, *grid.layout, grid.plan)
+    launch(
+        conv_kernel, grid.programs, x.device, x, weight, bias, history, y, final, *grid.layout, grid.plan,
+        num_warps=grid.warps, num_stages=1,
+    )
     return y, final
 
 
@@ -244,15 +305,13 @@ def backward(
     """The gradients of `x`, `weight` and `bias`, and if it is to go `to_history`, that one's too."""
     x, (D, W) = _evenly_spaced(x), weight.shape
     weight, bias, history, cu_seqlens, dy, dfinal = map(contiguous, (weight, bias, history, cu_seqlens, dy, dfinal))
-    grid = _grid(x, weight, cu_seqlens, form, WEIGHTS_TILE)
-    dz = empty(x, tuple(x.shape), x.dtype) if form.silu else dy
+    grid = _grid(x, weight, cu_seqlens, form, BACKWARD)
     dx = new_output(x, tuple(x.shape), x.dtype, cu_seqlens)
     dhistory = empty(x, tuple(history.shape), history.dtype) if to_history and history is not None else None
     shares = empty(x, (grid.layout.slots, W + 1, D), torch.float32)
     launch(
-        conv_weights_kernel, grid.programs, x.device, x, weight, bias, history, dy, dz, shares, *grid.layout, grid.plan
+        conv_backward_kernel, grid.programs, x.device, x, weight, bias, history, dy, dfinal, dx, dhistory, shares,
+        *grid.layout, grid.plan, num_warps=grid.warps, num_stages=1,
     )
-    grid = _grid(x, weight, cu_seqlens, form, TILE)
-    launch(conv_inputs_kernel, grid.programs, x.device, dz, weight, dfinal, dx, dhistory, *grid.layout, grid.plan)
     sums = recorded(torch.sum)(shares, 0)
     return dx, _of_the_weight(sums, weight.dtype), None if bias is None else _of_the_bias(sums, bias.dtype), dhistory

@@ -80,7 +80,7 @@ def rms_norm_gated(
         silu=activation != "sigmoid", gate_first=not checks.flag("norm_before_gate", norm_before_gate),
         size=_checked_size(group_size, x.shape[-1]), eps=_checked_eps(eps),
     )
-    return _operator(NormInputs(x=x, g=g, weight=weight, bias=bias), options, backend)[0]
+    return norm_and_gate(NormInputs(x=x, g=g, weight=weight, bias=bias), options, backend)
 
 
 def _checked_size(group_size: Any, D: int) -> int:
@@ -106,7 +106,7 @@ def _checked_eps(eps: Any) -> float:
 
 class NormInputs(NamedTuple):
     x: Tensor
-    g: Tensor
+    g: Tensor | None  # DeltaNet's layer has no gate
     weight: Tensor | None
     bias: Tensor | None
 
@@ -116,6 +116,7 @@ class Options(NamedTuple):
     gate_first: bool
     size: int  # of a group
     eps: float
+    centre: bool = False  # take the group's mean away first, as RetNet's layer does
 
 
 # The PyTorch back end, on `[rows, groups, size]`.
@@ -125,46 +126,54 @@ def _in_groups(t: Tensor, x: Tensor, options: Options) -> Tensor:
     return t.to(state_dtype(x)).reshape(-1, x.shape[-1] // options.size, options.size)
 
 
-def _widened(inputs: NormInputs, options: Options) -> tuple[Tensor, Tensor, Tensor | float, Tensor | float]:
+def _widened(inputs: NormInputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor | float, Tensor | float]:
     x, g, weight, bias = inputs
     return (
-        _in_groups(x, x, options), _in_groups(g, x, options),
+        _in_groups(x, x, options), None if g is None else _in_groups(g, x, options),
         1.0 if weight is None else _in_groups(weight, x, options),
         0.0 if bias is None else _in_groups(bias, x, options),
     )
 
 
-def activated(g: Tensor, silu: bool) -> tuple[Tensor, Tensor]:
+def activated(g: Tensor | None, silu: bool) -> tuple[Tensor | float, Tensor | float]:
     """`s(g)`, and its slope."""
+    if g is None:
+        return 1.0, 0.0
     sigmoid = g.sigmoid()
     return (g * sigmoid, sigmoid * (1 + g * (1 - sigmoid))) if silu else (sigmoid, sigmoid * (1 - sigmoid))
 
 
-def unit(u: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def centred(u: Tensor, options: Options) -> Tensor:
+    """It is its own backward."""
+    return u - u.mean(-1, keepdim=True) if options.centre else u
+
+
+def unit(u: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """`n`, and `r`."""
-    r = (u.square().mean(-1, keepdim=True) + eps).rsqrt()
+    u = centred(u, options)
+    r = (u.square().mean(-1, keepdim=True) + options.eps).rsqrt()
     return u * r, r
 
 
 def _forward_in_torch(inputs: NormInputs, options: Options) -> Tensor:
     x, g, weight, bias = _widened(inputs, options)
-    s = torch.nn.functional.silu(g) if options.silu else g.sigmoid()
+    s = 1.0 if g is None else torch.nn.functional.silu(g) if options.silu else g.sigmoid()
     if options.gate_first:
-        return arguments.like(unit(x * s, options.eps)[0] * weight + bias, inputs.x)
-    return arguments.like((unit(x, options.eps)[0] * weight + bias) * s, inputs.x)
+        return arguments.like(unit(x * s, options)[0] * weight + bias, inputs.x)
+    return arguments.like((unit(x, options)[0] * weight + bias) * s, inputs.x)
 
 
 def _backward_in_torch(inputs: NormInputs, options: Options, do: Tensor) -> NormInputs:
     (x, g, weight, bias), dy = _widened(inputs, options), _in_groups(do, inputs.x, options)
     s, slope = activated(g, options.silu)
-    n, r = unit(x * s if options.gate_first else x, options.eps)
+    n, r = unit(x * s if options.gate_first else x, options)
     dscaled = dy if options.gate_first else dy * s  # of `n * weight + bias`
     dn = dscaled * weight
-    du = r * (dn - n * (dn * n).mean(-1, keepdim=True))
+    du = centred(r * (dn - n * (dn * n).mean(-1, keepdim=True)), options)
     dx, ds = (du * s, du * x) if options.gate_first else (du, dy * (n * weight + bias))
     return NormInputs(
         x=arguments.like(dx, inputs.x),
-        g=arguments.like(ds * slope, inputs.g),
+        g=None if inputs.g is None else arguments.like(ds * slope, inputs.g),
         weight=None if inputs.weight is None else arguments.like((dscaled * n).sum(0), inputs.weight),
         bias=None if inputs.bias is None else arguments.like(dscaled.sum(0), inputs.bias),
     )
@@ -191,3 +200,8 @@ def _shapes(inputs: NormInputs, options: Options, mode: Mode) -> Results:
 
 
 _operator = Operator("norm_gate", forward=_forward, backward=_backward, shapes=_shapes)
+
+
+def norm_and_gate(inputs: NormInputs, options: Options, backend: str) -> Tensor:
+    """For the layers, whose arguments need no checks."""
+    return _operator(inputs, options, backend)[0]

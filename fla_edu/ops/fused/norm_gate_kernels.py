@@ -4,13 +4,14 @@ A *row* is the last axis of `x`: a head of a token, or a whole token. A tile is 
 so that a program finds each norm by itself, and each thread moves 16 bytes at a time. `norm_gate.py` has the equations.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_edu.ops.common.activation import quick_sigmoid
 from fla_edu.ops.common.sizes import cdiv, tile_for
 from fla_edu.ops.common.tiles import Constant, View, peel, view
 from fla_edu.ops.fused.norm_gate import WIDEST_GROUP, NormInputs, Options
@@ -32,6 +33,7 @@ class NormPlan(NamedTuple):
     STAGES: Constant
     SILU: Constant
     GATE_FIRST: Constant
+    CENTRE: Constant
 
 
 class NormTile(NamedTuple):
@@ -92,16 +94,24 @@ def load_parameter(parameter: tl.tensor, group: tl.tensor, ABSENT: tl.constexpr,
 @triton.jit
 def activated(g: tl.tensor, plan: NormPlan) -> tuple[tl.tensor, tl.tensor]:
     """`s(g)`, and its slope."""
-    sigmoid = tl.sigmoid(g)
-    if plan.SILU:
+    if g is None:
+        return 1.0, 0.0
+    elif plan.SILU:
+        sigmoid = quick_sigmoid(g)
         return g * sigmoid, sigmoid * (1 + g * (1 - sigmoid))
     else:
+        sigmoid = quick_sigmoid(g)
         return sigmoid, sigmoid * (1 - sigmoid)
 
 
 @triton.jit
 def mean(u: tl.tensor, plan: NormPlan) -> tl.tensor:
     return tl.sum(u, 1, keep_dims=True) * (1 / plan.SIZE)
+
+
+@triton.jit
+def centred(u: tl.tensor, tile: NormTile, plan: NormPlan) -> tl.tensor:
+    return tl.where(tile.inside, u - mean(tl.where(tile.inside, u, 0.0), plan), 0.0) if plan.CENTRE else u
 
 
 @triton.jit(do_not_specialize=["tokens", "T"])
@@ -112,11 +122,10 @@ def norm_gate_kernel(
     """`y = (unit(x) * weight + bias) * s(g)`, or with the gate first. The grid is (tile, group)."""
     group, number = peel(tl.program_id(0), plan.GROUPS)
     tile = tile_at(number, group, tokens, T, plan)
-    u, gate = load_tile(x, tile), load_tile(g, tile)
+    u, gate = load_tile(x, tile), None if g is None else load_tile(g, tile)
     w, b = load_parameter(weight, group, 1.0, plan), load_parameter(bias, group, 0.0, plan)
     s, _ = activated(gate, plan)
-    if plan.GATE_FIRST:
-        u *= s
+    u = centred(u * s if plan.GATE_FIRST else u, tile, plan)
     scaled = u * tl.rsqrt(mean(u * u, plan) + eps) * w + b
     store_tile(y, tile, scaled if plan.GATE_FIRST else scaled * s, plan)
 
@@ -138,19 +147,21 @@ def norm_gate_backward_kernel(
     dweight, dbias = tl.zeros((plan.ROWS, plan.COLUMNS), tl.float32), tl.zeros((plan.ROWS, plan.COLUMNS), tl.float32)
     for number in tl.range(share, tiles, tl.num_programs(0) // plan.GROUPS, num_stages=plan.STAGES):
         tile = tile_at(tl.cast(number, tl.int64), group, tokens, T, plan)
-        values, gate, upstream = load_tile(x, tile), load_tile(g, tile), load_tile(dy, tile)
+        values, gate, upstream = load_tile(x, tile), None if g is None else load_tile(g, tile), load_tile(dy, tile)
         s, slope = activated(gate, plan)
         if plan.GATE_FIRST:
             u, dscaled, to_gate = values * s, upstream, values * slope
         else:
             u, dscaled, to_gate = values, upstream * s, upstream * slope
+        u = centred(u, tile, plan)
         # Both sums are over `u`, not `n`, so that the second does not wait for the first.
         squares, along = mean(u * u, plan), mean(dscaled * u * w, plan)
         r = tl.where(tile.exists, tl.rsqrt(squares + eps), 0.0)  # with `eps = 0`, a row of zeros has none
         n = u * r
-        du = r * (dscaled * w - n * (along * r))
+        du = centred(r * (dscaled * w - n * (along * r)), tile, plan)
         store_tile(dx, tile, du * s if plan.GATE_FIRST else du, plan)
-        store_tile(dg, tile, to_gate * (du if plan.GATE_FIRST else n * w + b), plan)
+        if g is not None:
+            store_tile(dg, tile, to_gate * (du if plan.GATE_FIRST else n * w + b), plan)
         dweight += dscaled * n
         dbias += dscaled
     columns, in_group = columns_of(group, plan)
@@ -168,7 +179,9 @@ def _with_four_axes(x: Tensor) -> Tensor:
     return x.unsqueeze(2) if x.ndim == 3 else x.reshape(1, -1, 1, x.shape[-1])
 
 
-def _view(x: Tensor) -> View:
+def _view(x: Tensor | None) -> Any:
+    if x is None:
+        return None
     x = x if x.ndim == 4 else _with_four_axes(x)
     return view(x, x.shape[2])
 
@@ -195,7 +208,7 @@ def _for_backward(inputs: NormInputs, options: Options, card: hardware.Card) -> 
     chosen = _settings(options, 8)
     entries = chosen.rows * tile_for(options.size, 1, WIDEST_GROUP)
     room = card.shared_memory * chosen.warps // RESIDENT_WARPS - SCRATCH
-    buffers = room // (entries * (2 * inputs.x.dtype.itemsize + inputs.g.dtype.itemsize))
+    buffers = room // (entries * sum(t.dtype.itemsize for t in (inputs.x, inputs.x, inputs.g) if t is not None))
     return chosen._replace(stages=1 + min(buffers, 2))
 
 
@@ -212,7 +225,7 @@ def _grid(x: View, options: Options, settings: Settings) -> NormGrid:
     plan = NormPlan(
         H=constant(H), GROUPS=constant(D // options.size), SIZE=constant(options.size), ROWS=constant(settings.rows),
         COLUMNS=constant(tile_for(options.size, 1, WIDEST_GROUP)), STAGES=constant(settings.stages),
-        SILU=constant(options.silu), GATE_FIRST=constant(options.gate_first),
+        SILU=constant(options.silu), GATE_FIRST=constant(options.gate_first), CENTRE=constant(options.centre),
     )
     return NormGrid(tokens=B * T, T=T, tiles=cdiv(B * T * H, settings.rows), groups=D // options.size, plan=plan)
 
@@ -250,7 +263,8 @@ def backward(inputs: NormInputs, options: Options, do: Tensor, wanted: frozenset
     settings = _for_backward(inputs, options, card)
     grid, wave = _grid(x, options, settings), card.multiprocessors * RESIDENT_WARPS // settings.warps
     shares = min(grid.tiles, max(1, wave // grid.groups))
-    dx, dg = empty(do, tuple(do.shape), inputs.x.dtype), empty(do, tuple(do.shape), inputs.g.dtype)
+    dx = empty(do, tuple(do.shape), inputs.x.dtype)
+    dg = None if inputs.g is None else empty(do, tuple(do.shape), inputs.g.dtype)
     weight_shares = empty(do, (shares, D), torch.float32) if "weight" in wanted else None
     bias_shares = empty(do, (shares, D), torch.float32) if "bias" in wanted else None
     launch(
