@@ -59,6 +59,7 @@ SHAPES = {
     **CACHED,
     **MODEL,  # H * K is its hidden size; each layer has the head sizes of its paper
     **LAYER,
+    "hosted": Shape(4, 4096, 32, 128, 128),  # in a model of transformers
 }
 MAIN = "train", "long", "small", "narrow", "packed"
 DECODE = "decode1", "decode256"
@@ -79,6 +80,7 @@ class Subject(NamedTuple):
     softmax: bool = False  # whether PyTorch's softmax attention is timed beside it
     shard_of: str = ""  # the operator whose work on one rank of several is timed beside a plain call
     peer_needs: tuple[str, ...] = ()  # distributions besides fla-core, without which it is left out
+    needs: tuple[str, ...] = ()  # those without which every contender is
 
 
 SHORT = "small", "narrow"
@@ -108,6 +110,10 @@ FUSED = {  # under their names in `fla-edu check`
     "conv": Subject(("batch", "documents"), ("causal_conv1d",)),
     "norm_gate": Subject(("batch",), ("rms_norm_gated",)),
     "gate_norm": Subject(("batch",), ("rmsnorm_fn",)),
+}
+HOSTED = {  # model types of transformers
+    "qwen3_5": Subject(("hosted",), ("chunk_gated_delta_rule",), needs=("transformers",)),
+    "bamba": Subject(("hosted",), (), needs=("transformers",)),
 }
 VARIANTS = {
     "retention": Subject((*MAIN, *RACE), ("chunk_retention",), "fused_chunk_retention", softmax=True),
@@ -141,8 +147,10 @@ VARIANTS = {
     **{f"{name}_model": Subject(tuple(MODEL), ()) for name in MIXERS},
     **LAYERS,
     **FUSED,
+    **HOSTED,
 }
 OWN_SHAPES = {("path", "long"): Shape(1, 16384, 16, 64, 64), ("path", "wide"): Shape(4, 4096, 16, 128, 128)}
+OWN_SHAPES["bamba", "hosted"] = Shape(1, 1024, 128, 256, 64)  # without the patch, more tokens do not fit
 OWN_SHAPES |= {  # their papers' heads are narrower
     (variant, name): shape._replace(H=16, K=64, V=64)
     for variant in ("based_model", "path_model")
@@ -169,8 +177,9 @@ def has_peer() -> bool:
 
 
 def lacking(case: Case) -> list[str]:
-    """The distributions that a case of the peer's needs, and that are not installed."""
-    needed = VARIANTS[case.variant].peer_needs if case.contender == "fla-core" else ()
+    """The distributions that a case needs, and that are not installed."""
+    variant = VARIANTS[case.variant]
+    needed = variant.needs + (variant.peer_needs if case.contender == "fla-core" else ())
     return [name for name in needed if not any(importlib.metadata.distributions(name=name))]
 
 
@@ -193,6 +202,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
                 "pooled": shape in DECODE,  # in place, on a pool of states in a random order
                 "sharded": bool(variant.shard_of),
                 "compiled": shape == "step",
+                "unpatched": name == "bamba",  # transformers' own choice: mamba-ssm if it is installed, or PyTorch
                 "unpacked": shape in ("equal", "masked"),  # the same layer and sequences, as a plain batch
             }
             cases += [Case(name, shape, contender) for contender, wanted in others.items() if wanted]

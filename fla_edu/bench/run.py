@@ -11,8 +11,8 @@ import torch
 from tqdm import tqdm
 
 from fla_edu import files, stopping
-from fla_edu.bench import cached, floor, fused, layers, measure, model
-from fla_edu.bench.cases import CACHED, DECODE, FUSED, LAYERS, MODEL, SHAPES, VARIANTS, Case, shape_of
+from fla_edu.bench import cached, floor, fused, hosted, layers, measure, model
+from fla_edu.bench.cases import CACHED, DECODE, FUSED, HOSTED, LAYERS, MODEL, SHAPES, VARIANTS, Case, shape_of
 from fla_edu.bench.first_call import compile_all
 from fla_edu.bench.results import FORMAT, INTERRUPTED, Results, versions
 from fla_edu.contract.catalogue import OPERATORS
@@ -31,6 +31,8 @@ def _floors(cases: list[Case], ceilings: dict[str, float]) -> list[dict[str, Any
 
 
 def figures(case: Case) -> dict[str, Any]:
+    if case.variant in HOSTED:
+        return hosted.measure(case)
     if case.variant in LAYERS or case.variant in FUSED:
         return (layers if case.variant in LAYERS else fused).measure(case)
     return (model if case.shape in MODEL else cached if case.shape in CACHED else measure).measure(case)
@@ -62,6 +64,7 @@ def run(cases: list[Case], first_call: bool = True, cache: Path | None = None) -
 
     peers = [VARIANTS[case.variant].peer_needs for case in cases if case.contender == "fla-core"]
     packages = dict.fromkeys(name for needs in peers for name in ("fla-core", *needs))
+    packages |= dict.fromkeys(name for case in cases for name in VARIANTS[case.variant].needs)
     card, used = torch.cuda.get_device_name(), versions("torch", "triton", *packages)
     with contextlib.ExitStack() as stack:
         seconds = {}

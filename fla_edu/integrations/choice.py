@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from fla_edu.runtime.backend import obstacle
+from fla_edu.runtime.backend import obstacle, uses_kernels
 
 said: set[str] = set()
 
@@ -25,3 +25,10 @@ def stands_aside(backend: str, device: torch.device, library: str = "transformer
     if reason := obstacle(device):
         say_once(f"the kernels that {library} chose stay on {device}: {reason}", library)
     return bool(reason)
+
+
+def on_our_kernels(backend: str, x: torch.Tensor) -> bool:
+    """For a part that our PyTorch back end would make no better."""
+    if x.dtype == torch.float64 or stands_aside(backend, x.device):
+        return False
+    return uses_kernels(backend, x.device, x.dtype)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fla_edu import ops
 from fla_edu.integrations import choice
 from fla_edu.integrations.documents import KEY, Documents
+from fla_edu.ops.fused.arguments import WIDEST_WINDOW
 from fla_edu.ops.fused.conv import convolve, taps
+from fla_edu.runtime import transforms
 from fla_edu.runtime.operator import needs_gradient
 
 Function = Callable[..., Any]
@@ -103,8 +106,24 @@ def _masked_taps(x: Tensor, weight: Tensor, starts: Tensor, dilation: int) -> Te
     return y
 
 
+def _suits(backend: str, x: Any, weight: Any, bias: Any, activation: str | None) -> bool:
+    """Whether our convolution's kernels take this. Tensor parallelism hands over weights that they cannot read."""
+    plain = x is not None and weight is not None and transforms.PLAIN.issuperset(map(type, (x, weight, bias)))
+    usual = plain and activation in ("silu", "swish") and weight.shape[1] <= WIDEST_WINDOW
+    return usual and choice.on_our_kernels(backend, x)
+
+
 def convolution(theirs: Function, backend: str) -> Function:
-    """For `causal_conv1d_fn`, whose `x` is `[B, D, T]`. Only packed input is ours."""
+    """For `causal_conv1d_fn`, whose `x` is `[B, D, T]`."""
+
+    def of_rows(
+        x: Any = None, weight: Any = None, bias: Tensor | None = None, activation: str | None = None, *later: Any,
+        dilation: int = 1, seq_idx: Any = None, **of_the_model: Any,
+    ) -> Tensor | None:
+        """None for a call that is left to transformers."""
+        if later or dilation != 1 or seq_idx is not None or not _suits(backend, x, weight, bias, activation):
+            return None
+        return convolve(x.transpose(1, 2), weight, bias, None, None, backend)[0].transpose(1, 2)
 
     def of_documents(
         documents: Documents, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
@@ -125,7 +144,8 @@ def convolution(theirs: Function, backend: str) -> Function:
             packed.convolved = True
             return of_documents(packed.documents, *args, **kwargs)
         if KEY not in kwargs:
-            return theirs(*args, **kwargs)
+            y = of_rows(*args, **kwargs)
+            return theirs(*args, **kwargs) if y is None else y
         if kwargs[KEY] is None:  # outside the linear attention layers, as after Qwen4's n-grams
             return theirs(*args, **kwargs | {"seq_idx": None})
         return of_documents(kwargs[KEY], *args, **kwargs)
@@ -140,7 +160,9 @@ def convolution_step(theirs: Function, backend: str) -> Function:
         x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
         if not needs_gradient(x, state, weight, bias):
-            return theirs(x, state, weight, bias, activation)
+            if x.shape[2] != 1 or state.shape[1:] != weight.shape or not _suits(backend, x, weight, bias, activation):
+                return theirs(x, state, weight, bias, activation)
+            return ops.causal_conv1d_update(x.mT, state, None, weight, bias, activation, backend=backend)[0].mT
         extended = torch.cat([state, x], 2)
         state.copy_(extended[:, :, -state.shape[2] :])
         wide = weight.to(torch.promote_types(weight.dtype, torch.float32))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from types import ModuleType
 
-from fla_edu.integrations import choice, families
+from fla_edu.integrations import choice, families, norms
 from fla_edu.integrations.layer import around_call, around_forward
 from fla_edu.integrations.model import AroundModel
 from fla_edu.integrations.patch import Patch, replaced, wrapped_within
@@ -30,6 +30,9 @@ def _patch_layer(module: ModuleType, family: families.Family, backend: Backend, 
         elif name != "causal_conv1d_fn":
             name = name.removeprefix("torch_")
             changes.enter_context(replaced(layer, name, _over_the_layers_own(name, wrap, backend)))
+    for name, norm in vars(module).items():
+        if name.endswith("RMSNormGated") and getattr(norm, "__module__", None) == module.__name__:
+            changes.enter_context(replaced(norm, "forward", norms.gated(norm.forward, backend)))
     if (forward := family.forward) is not None:
         changes.enter_context(wrapped_within(layer, "forward", lambda x: functools.wraps(x)(forward(x, backend))))
     changes.enter_context(replaced(layer, "__call__", around_call(layer.__call__, backend)))
