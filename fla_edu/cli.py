@@ -139,9 +139,13 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError(f"{reason}. `fla-edu bench --show` prints the stored H100 results")
     if not cases.has_peer() and not args.no_peer:
         print("fla-core is not installed. To compare with it, install the `bench` extra.", file=sys.stderr)
-    for variant, names in {case.variant: names for case in chosen if (names := cases.lacking(case))}.items():
-        print(f"{variant} has no peer in this run. To compare it, install {' and '.join(names)}.", file=sys.stderr)
+    missing = {case.variant: names for case in chosen if (names := cases.lacking(case))}
     chosen = [case for case in chosen if not cases.lacking(case)]
+    for variant, names in missing.items():
+        lack = "has no peer in" if any(case.variant == variant for case in chosen) else "is left out of"
+        print(f"{variant} {lack} this run. To compare it, install {' and '.join(names)}.", file=sys.stderr)
+    if not chosen:
+        raise ValueError("no case is left to measure")
 
     from fla_edu.bench.run import run
 

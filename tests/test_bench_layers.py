@@ -10,9 +10,10 @@ import torch
 from support import in_a_new_process
 
 from fla_edu import cli
-from fla_edu.bench import cases, fused, layers, measure, results
+from fla_edu.bench import cases, fused, hosted, layers, measure, results
 from fla_edu.contract.inputs import Shape
 from fla_edu.layers import MIXERS
+from fla_edu.ops.common import torch_loop
 
 ROOT = Path(__file__).parents[1]
 PEER = ROOT / ".cache" / "fla-core"
@@ -80,6 +81,25 @@ def test_a_peer_that_lacks_a_package_is_named_and_left_out(tiny, monkeypatch, ca
     printed = capsys.readouterr()
     assert "delta_layer has no peer in this run. To compare it, install no-such-layers." in printed.err
     assert "fla_edu" in printed.out and "fla-core" not in printed.out
+
+
+def test_a_model_of_transformers_is_left_out_without_it(tiny, monkeypatch, capsys):
+    monkeypatch.setitem(cases.VARIANTS, "bamba", cases.VARIANTS["bamba"]._replace(needs=("no-such-models",)))
+    assert cli.main(["bench", "--operator", "bamba"]) != 0
+    assert "bamba is left out of this run. To compare it, install no-such-models." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", cases.HOSTED)
+def test_a_model_of_transformers_is_patched_only_for_our_row(tiny, monkeypatch, name):
+    from small_models import COMMON, CONFIGS, OTHERS
+
+    monkeypatch.setitem(cases.OWN_SHAPES, (name, "hosted"), Shape(1, 6, 1, 1, 1))
+    sizes = {key: x for key, x in (COMMON | (CONFIGS | OTHERS)[name][1]).items() if x is not None}
+    calls, start = [], torch_loop.Loop.__init__
+    monkeypatch.setattr(torch_loop.Loop, "__init__", lambda *args, **more: calls.append(1) or start(*args, **more))
+    for contender in "unpatched", "fla_edu":
+        row = hosted.measure(cases.Case(name, "hosted", contender), "cpu", **sizes)
+        assert row["tokens_per_s"] == 3000 and bool(calls) == (contender == "fla_edu")
 
 
 @pytest.mark.full

@@ -17,6 +17,7 @@ from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.layers import reuse_kernels
 from fla_edu.ops.common import l2norm
 from fla_edu.ops.fused.conv import convolve
+from fla_edu.ops.fused.rotary import rotate
 from fla_edu.runtime.backend import OLDEST_WITH_TENSOR_MEMORY, triton_release
 
 pytestmark = pytest.mark.full
@@ -35,9 +36,12 @@ def run_the_fused_functions(dtype):
     x, state = torch.ones(1, 2, 8192, dtype=dtype, requires_grad=True), torch.ones(1, 8192, 4, requires_grad=True)
     weight = torch.ones(8192, 4, requires_grad=True)
     ops.rms_norm_gated(x, x, weight[:, 0], norm_before_gate=False, backend="triton").sum().backward()
+    heads = x.view(1, 2, 32, 256)
+    rotate(heads, heads, torch.arange(2)[None], backend="triton")[0].sum().backward()
+    convolve(x, weight, None, None, None, "triton", unit=256)[0].sum().backward()
     ops.causal_conv1d(x, weight, None, None, state, True, backend="triton")[1].sum().backward()
     with torch.no_grad():
-        l2norm.normalised(x.view(1, 2, 32, 256), dtype)
+        l2norm.normalised(heads, dtype)
         ops.causal_conv1d_update(x[:, 0], state, None, weight, None, "silu", backend="triton")
 
 

@@ -20,28 +20,31 @@ def draw(B, T, D, W, dtype, offsets=None, extras=True):
     return x | ({"bias": torch.randn(D, device=DEVICE)} if extras else {}), history
 
 
-def definition(x, history, offsets):
+def definition(x, history, offsets, unit=0):
     (B, T, D), W = x["x"].shape, x["weight"].shape[1]
     sequences = [x["x"][0, a:b] for a, b in itertools.pairwise(offsets)] if offsets else list(x["x"])
     before = x["x"].new_zeros(len(sequences), W - 1, D) if history is None else history.double()
     rows = [torch.cat([past, new, new.new_zeros(1, D)]) for past, new in zip(before, sequences, strict=True)]
     outputs = [silu(conv1d(row.T, x["weight"][:, None], x.get("bias"), groups=D)).T[:-1] for row in rows]
     o = torch.cat([*outputs, x["x"].new_zeros(T - offsets[-1] if offsets else 0, D)]).view(B, T, D)
+    if unit:
+        o = torch.cat([head / (head.square().sum(2, keepdim=True) + 1e-6).sqrt() for head in o.split(unit, 2)], 2)
     return {"o": o} | ({} if history is None else {"final": torch.stack([row[len(row) - W : -1] for row in rows])})
 
 
-def run(x, history, offsets, backend):
+def run(x, history, offsets, backend, unit=0):
     cu_seqlens = offsets and torch.tensor(offsets, device=DEVICE)
-    o, final = convolve(x["x"], x["weight"], x.get("bias"), history, cu_seqlens, backend)
+    o, final = convolve(x["x"], x["weight"], x.get("bias"), history, cu_seqlens, backend, unit)
     return {"o": o} | ({} if final is None else {"final": final})
 
 
-def check(B, T, D, W, dtype, backend, offsets=None, extras=True):
+def check(B, T, D, W, dtype, backend, offsets=None, extras=True, unit=0):
     x, history = draw(B, T, D, W, dtype, offsets, extras)
     weights = compare.weights_for({"o": x["x"]})
     with running_on(backend):
-        got = compare.with_gradients(lambda x: run(x, history, offsets, backend), x, weights)
-    want = compare.with_gradients(lambda x: definition(x, history, offsets), compare.leaves(x, torch.float64), weights)
+        got = compare.with_gradients(lambda x: run(x, history, offsets, backend, unit), x, weights)
+    exact = compare.leaves(x, torch.float64)
+    want = compare.with_gradients(lambda x: definition(x, history, offsets, unit), exact, weights)
     assert_close(got, want, TOLERANCE[dtype])
     assert got["o"].dtype == dtype
 
@@ -67,6 +70,13 @@ def test_packing(backend, T, offsets):
 
 
 @backends
+@dtypes
+@pytest.mark.parametrize(("unit", "offsets"), [(5, None), (128, (0, 1, 1, 33))])
+def test_heads_of_length_one(backend, dtype, unit, offsets):
+    check(1 if offsets else 2, 35, 2 * unit, 4, dtype, backend, offsets, unit=unit)
+
+
+@backends
 def test_no_nan_crosses_a_boundary(backend):
     offsets, (x, history) = (0, 5, 7, 36), draw(1, 40, 3, 4, torch.float32, (0, 5, 7, 36))
     clean = [*range(5), *range(7, 36)]
@@ -88,8 +98,11 @@ def test_wrong_offsets_stay_in_bounds():
 
 
 @pytest.mark.gpu
-def test_a_models_size_and_repeatability():
-    check(2, 4100, 3080, 4, torch.bfloat16, "triton")
-    x, history = draw(2, 4100, 3080, 4, torch.bfloat16)
+@pytest.mark.parametrize(("D", "unit"), [(3080, 0), (2048, 128), (512, 256)])
+@pytest.mark.parametrize(("B", "offsets"), [(2, None), (1, (0, 1, 700, 700, 1213, 4000))])
+def test_a_models_size_and_repeatability(D, unit, B, offsets):
+    check(B, 4100, D, 4, torch.bfloat16, "triton", offsets, unit=unit)
+    x, history = draw(B, 4100, D, 4, torch.bfloat16, offsets)
     weights = compare.weights_for({"o": x["x"]})
-    assert_same(*(compare.with_gradients(lambda x: run(x, history, None, "triton"), x, weights) for _ in range(2)))
+    runs = (compare.with_gradients(lambda x: run(x, history, offsets, "triton", unit), x, weights) for _ in range(2))
+    assert_same(*runs)

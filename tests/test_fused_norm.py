@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, assert_close, assert_within, backends, dtypes, recording, running_on
 
 from fla_edu import ops
 from fla_edu.contract import compare, fused
 from fla_edu.contract.catalogue import TOLERANCE
+from fla_edu.ops.fused import norm_gate
 from fla_edu.runtime import hardware
 from fla_edu.teach import resources
 
@@ -47,6 +49,26 @@ def test_groups_the_sigmoid_and_the_parameters(backend, norm_before_gate, parame
 @pytest.mark.parametrize("shape", [(7,), (3, 1), (3, 5120), (2, 2, 3, 2, 4), (0, 4), (2, 3, 0, 4)], ids=str)
 def test_shapes(backend, shape):
     check(draw(shape), backend, eps=0.1)
+
+
+@backends
+@dtypes
+@pytest.mark.parametrize(("gated", "centre"), [(False, False), (True, True), (False, True)])
+def test_the_forms_that_only_the_layers_use(backend, dtype, gated, centre):
+    x = {name: t for name, t in draw((2, 5, 3, 100), dtype).items() if gated or name != "g"}
+    x["x"], weights = x["x"] + 2, compare.weights_for({"o": x["x"]})
+
+    def ours(x):
+        inputs = norm_gate.NormInputs(x=x["x"], g=x.get("g"), weight=x["weight"], bias=None)
+        return {"o": norm_gate.norm_and_gate(inputs, norm_gate.Options(True, False, 100, 0.1, centre), backend)}
+
+    def definition(x):
+        o = (F.layer_norm if centre else F.rms_norm)(x["x"], [100], x["weight"], eps=0.1)
+        return {"o": o * F.silu(x["g"]) if gated else o}
+
+    with running_on(backend):
+        got = compare.with_gradients(ours, x, weights)
+    assert_close(got, compare.with_gradients(definition, compare.leaves(x, torch.float64), weights), TOLERANCE[dtype])
 
 
 def test_a_program_takes_several_tiles_and_their_overhang_adds_nothing():

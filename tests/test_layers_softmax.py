@@ -10,8 +10,10 @@ from support_layers import build, enlivened, hidden, same
 from torch.utils.flop_counter import FlopCounterMode
 
 from fla_edu import layers
-from fla_edu.contract import compare
+from fla_edu.contract import compare, fused
+from fla_edu.contract.catalogue import TOLERANCE
 from fla_edu.layers import softmax
+from fla_edu.teach.checker import poisoned
 
 OPTIONS = {
     "grouped": {"num_key_heads": 2},
@@ -299,6 +301,31 @@ def test_steps_in_a_cuda_graph(name):
         graph.replay()
         got.append(y.clone())
     assert compare.error(torch.cat(got, 1).cpu(), of_rows(exact, x)) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_pytorchs_variable_length_kernels(window, dtype):
+    """With NaNs in the padding, with no wait for the GPU, and compiled."""
+    x = fused.draw(dtype, DEVICE, q=(1, 153, 4, 64), k=(1, 153, 2, 64), v=(1, 153, 2, 64))
+    offsets, weights = torch.tensor(OFFSETS, device=DEVICE), compare.weights_for({"o": x["q"]})
+
+    def run(attend, x):
+        return compare.with_gradients(lambda x: {"o": attend(*x.values(), offsets, window)}, x, weights)
+
+    want = run(softmax.attend, compare.leaves(x, torch.float64))
+    for t in x.values():
+        t[:, OFFSETS[-1] :] = torch.nan
+    with recording() as launches, poisoned():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            got = run(softmax.attend, x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len({name for name, *_ in launches}) == 1  # the one that clears the padding
+    assert_close(got, want, TOLERANCE[dtype])
+    assert_close(run(torch.compile(softmax.attend, fullgraph=True, backend="aot_eager"), x), want, TOLERANCE[dtype])
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from support import DEVICE, assert_close, running_on
 
 import fla_edu
 from fla_edu.contract import compare
-from fla_edu.integrations import choice, families
+from fla_edu.integrations import choice, families, norms
 
 pytestmark = pytest.mark.usefixtures(exact_convolutions.__name__)
 others = pytest.mark.parametrize("name", OTHERS)
@@ -52,6 +52,31 @@ def test_padded_rows_and_a_cache(name):
             assert_close(logits_and_gradients(model, batch), want, 1e-4)
         with torch.no_grad():
             assert compare.error(in_pieces(model, tokens), steps) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "olmo_hybrid", "bamba", "zamba2"])
+@torch.no_grad()
+def test_the_convolution_the_norm_and_the_step_are_ours_too(name):
+    model, tokens = build(name), left_padded(4)["input_ids"][:1]
+    output = model(tokens[:, :3], use_cache=True)
+    want = torch.cat([output.logits, model(tokens[:, 3:], past_key_values=output.past_key_values).logits], 1)
+    with fla_edu.patch_transformers("triton"):
+        with running_on("triton") as prompt:
+            output = model(tokens[:, :3], use_cache=True)
+        with running_on("triton") as step:
+            last = model(tokens[:, 3:], past_key_values=output.past_key_values, use_cache=True).logits
+    assert compare.error(torch.cat([output.logits, last], 1), want) < 1e-4
+    assert {"conv_kernel", "norm_gate_kernel"} <= {kernel for kernel, *_ in prompt}
+    assert {"conv_step_kernel", "norm_gate_kernel"} < {kernel for kernel, *_ in step}
+
+
+def test_a_norm_of_a_form_that_we_lack_stays():
+    def theirs(norm, x, gate):
+        return torch.nn.functional.rms_norm(x, [4], 1 + norm.weight, norm.variance_epsilon) * gate.sigmoid()
+
+    norm, x = torch.nn.RMSNorm(4, device=DEVICE), torch.randn(2, 4, device=DEVICE)
+    norm.variance_epsilon = 1e-6
+    assert torch.equal(norms.gated(theirs, "triton")(norm, x, x), theirs(norm, x, x))
 
 
 @others

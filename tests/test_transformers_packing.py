@@ -55,7 +55,7 @@ def test_on_the_kernels(name):
     model, _ = build(name), reference(name)
     with fla_edu.patch_transformers("triton"), running_on("triton") as launches:
         check(model, name, **packed(ROWS, "position_ids"))
-    assert {"conv_kernel", "conv_inputs_kernel"} <= {kernel for kernel, *_ in launches}
+    assert {"conv_kernel", "conv_backward_kernel"} <= {kernel for kernel, *_ in launches}
 
 
 @models

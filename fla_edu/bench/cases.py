@@ -150,7 +150,7 @@ VARIANTS = {
     **HOSTED,
 }
 OWN_SHAPES = {("path", "long"): Shape(1, 16384, 16, 64, 64), ("path", "wide"): Shape(4, 4096, 16, 128, 128)}
-OWN_SHAPES["bamba", "hosted"] = Shape(1, 1024, 128, 256, 64)  # without the patch, more tokens do not fit
+OWN_SHAPES["bamba", "hosted"] = Shape(1, 512, 128, 256, 64)  # without the patch, more tokens do not fit
 OWN_SHAPES |= {  # their papers' heads are narrower
     (variant, name): shape._replace(H=16, K=64, V=64)
     for variant in ("based_model", "path_model")

@@ -11,10 +11,11 @@ from fla_edu import ops
 from fla_edu.integrations import functions, lightning, state_space
 from fla_edu.integrations.functions import Function
 from fla_edu.integrations.masks import Attention
+from fla_edu.runtime.backend import Backend
 
 OLDEST = (5, 10)  # before it, a layer is not told about packing
 
-Wrapper = Callable[[Function, str], Function]  # from transformers' function and a back end to ours
+Wrapper = Callable[[Function, Backend], Function]  # from transformers' function and a back end to ours
 
 
 class Family(NamedTuple):

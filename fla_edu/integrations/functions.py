@@ -13,6 +13,7 @@ from fla_edu.integrations.documents import KEY, Documents
 from fla_edu.ops.fused.arguments import WIDEST_WINDOW
 from fla_edu.ops.fused.conv import convolve, taps
 from fla_edu.runtime import transforms
+from fla_edu.runtime.backend import Backend
 from fla_edu.runtime.operator import needs_gradient
 
 Function = Callable[..., Any]
@@ -43,7 +44,7 @@ def _with_resets(g: Tensor, documents: Documents) -> Tensor:
 
 def decaying(
     operator: Function, q: Tensor, k: Tensor, v: Tensor, g: Tensor, documents: Documents | None,
-    initial: Tensor | None, want_final: bool, backend: str,
+    initial: Tensor | None, want_final: bool, backend: Backend,
 ) -> Any:
     """Simple GLA without a scale: on whole rows, or on documents, which have no states."""
     if documents is None:
@@ -55,7 +56,7 @@ def decaying(
 
 
 def _scan_documents(
-    ours: Function, theirs: Function, backend: str, inputs: list[Tensor], documents: Documents, **options: Any
+    ours: Function, theirs: Function, backend: Backend, inputs: list[Tensor], documents: Documents, **options: Any
 ) -> Tensor:
     q, k, v, g, beta = inputs
     if documents.offsets is None:
@@ -70,7 +71,7 @@ def _scan_documents(
     return o.reshape(v.shape)
 
 
-def recurrence(ours: Function, theirs: Function, backend: str) -> Function:
+def recurrence(ours: Function, theirs: Function, backend: Backend) -> Function:
     def call(
         query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, *, initial_state: Tensor | None = None,
         output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Any = None,
@@ -106,14 +107,14 @@ def _masked_taps(x: Tensor, weight: Tensor, starts: Tensor, dilation: int) -> Te
     return y
 
 
-def _suits(backend: str, x: Any, weight: Any, bias: Any, activation: str | None) -> bool:
+def _suits(backend: Backend, x: Any, weight: Any, bias: Any, activation: str | None) -> bool:
     """Whether our convolution's kernels take this. Tensor parallelism hands over weights that they cannot read."""
     plain = x is not None and weight is not None and transforms.PLAIN.issuperset(map(type, (x, weight, bias)))
     usual = plain and activation in ("silu", "swish") and weight.shape[1] <= WIDEST_WINDOW
     return usual and choice.on_our_kernels(backend, x)
 
 
-def convolution(theirs: Function, backend: str) -> Function:
+def convolution(theirs: Function, backend: Backend) -> Function:
     """For `causal_conv1d_fn`, whose `x` is `[B, D, T]`."""
 
     def of_rows(
@@ -153,7 +154,7 @@ def convolution(theirs: Function, backend: str) -> Function:
     return call
 
 
-def convolution_step(theirs: Function, backend: str) -> Function:
+def convolution_step(theirs: Function, backend: Backend) -> Function:
     """For `causal_conv1d_update`, whose kernels have no backward and would drop the gradient without a word."""
 
     def call(

@@ -13,7 +13,7 @@ from fla_edu.runtime.backend import Backend, check
 _latest = Patch((), contextlib.ExitStack())
 
 
-def _over_the_layers_own(name: str, wrap: families.Wrapper, backend: str) -> property:
+def _over_the_layers_own(name: str, wrap: families.Wrapper, backend: Backend) -> property:
     return property(lambda layer: wrap(vars(layer)[name], backend), lambda layer, x: vars(layer).__setitem__(name, x))
 
 

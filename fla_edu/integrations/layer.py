@@ -10,6 +10,7 @@ from torch import nn
 from fla_edu.integrations import choice, documents, functions
 from fla_edu.integrations.functions import Function
 from fla_edu.integrations.patch import replaced
+from fla_edu.runtime.backend import Backend
 
 PACKING = (documents.KEY, "seq_idx", "cu_seq_lens_q", "cu_seqlens")
 POSITIONAL = ("hidden_states", "cache", "attention_mask")  # some releases hide the signature behind a decorator
@@ -53,7 +54,7 @@ def _own_forward(call: Function, layer: nn.Module, *args: Any, **kwargs: Any) ->
 
 
 def _packed_forward(
-    run: Function, layer: nn.Module, found: documents.Documents, arguments: dict[str, Any], backend: str
+    run: Function, layer: nn.Module, found: documents.Documents, arguments: dict[str, Any], backend: Backend
 ) -> Any:
     documents.refuse_cache(cache_in(arguments))
     found.arrived = True
@@ -77,7 +78,7 @@ def _packed_forward(
 
 
 def _with_documents(
-    ours: Function, theirs: Function, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str
+    ours: Function, theirs: Function, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
 ) -> Any:
     """Run `ours`. Where the patch stands aside, `theirs` gets the input that is not packed."""
     arguments = dict(zip(POSITIONAL, args, strict=False)) | kwargs
@@ -94,7 +95,7 @@ def _with_documents(
     return (theirs if aside else ours)(layer, *args, **kwargs)
 
 
-def around_call(call: Function, backend: str) -> Function:
+def around_call(call: Function, backend: Backend) -> Function:
     """A `__call__` for the class. Unlike `forward`, nothing set on a layer can hide it."""
 
     def ours(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +107,7 @@ def around_call(call: Function, backend: str) -> Function:
     return __call__
 
 
-def around_forward(method: Function, backend: str) -> Function:
+def around_forward(method: Function, backend: Backend) -> Function:
     """For a caller that skips `__call__`, which leaves nothing to do here."""
 
     @functools.wraps(method)

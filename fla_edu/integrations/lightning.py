@@ -7,9 +7,10 @@ from torch import Tensor
 from fla_edu import ops
 from fla_edu.integrations import choice
 from fla_edu.integrations.functions import Function, Packed, decaying
+from fla_edu.runtime.backend import Backend
 
 
-def forward(theirs: Function, backend: str) -> Function:
+def forward(theirs: Function, backend: Backend) -> Function:
     def call(
         layer: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Tensor | None, cache: Any = None,
         **of_the_model: Any,

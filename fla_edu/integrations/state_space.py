@@ -19,6 +19,7 @@ from fla_edu.integrations.documents import Documents
 from fla_edu.integrations.functions import Function, Packed, decaying
 from fla_edu.ops.common.sizes import state_dtype
 from fla_edu.runtime import transforms
+from fla_edu.runtime.backend import Backend
 from fla_edu.runtime.operator import needs_gradient
 
 NO_LIMIT = 0.0, math.inf
@@ -38,7 +39,7 @@ def _around(
 
 
 def _scan(
-    documents: Documents | None, backend: str, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
+    documents: Documents | None, backend: Backend, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
     chunk_size: int | None = None, D: Tensor | None = None, dt_bias: Tensor | None = None,
     initial_states: Tensor | None = None, dt_softplus: bool = False, dt_limit: tuple[float, float] = NO_LIMIT,
     return_final_states: bool = False, z: Tensor | None = None, **of_the_model: Any,
@@ -52,7 +53,7 @@ def _scan(
     return (y, final.mT.contiguous()) if return_final_states else y
 
 
-def scan(theirs: Function, backend: str) -> Function:
+def scan(theirs: Function, backend: Backend) -> Function:
     """For `mamba2_chunk_scan`, whose `x` is `[B, T, H, V]`."""
 
     def call(x: Tensor, *args: Any, seq_idx: Any = None, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ def scan(theirs: Function, backend: str) -> Function:
     return call
 
 
-def step(theirs: Function, backend: str) -> Function:
+def step(theirs: Function, backend: Backend) -> Function:
     """For `mamba2_selective_state_update`, whose own kernel has no backward and would drop the gradient without a word.
 
     A head's `dt`, `A` and `dt_bias` come repeated for each of its channels.
@@ -93,7 +94,7 @@ def step(theirs: Function, backend: str) -> Function:
     return call
 
 
-def whole_layer(theirs: Function, backend: str) -> Function:
+def whole_layer(theirs: Function, backend: Backend) -> Function:
     """For `mamba2_split_conv1d_scan_combined`. A layer goes on to its convolution and its scan if this gives None."""
 
     def call(*args: Any, **kwargs: Any) -> Tensor | None:
