@@ -28,7 +28,8 @@ from fla_edu.ops.fused.conv import Form
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import contiguous, empty, recorded, replayed
 
-Window: TypeAlias = Any  # a tuple of tiles, one for each token or tap
+# A tuple of tiles, one for each token or tap. It is quoted where Triton 3.6 would evaluate it, and refuse it.
+Window: TypeAlias = Any
 
 
 class ConvSettings(NamedTuple):
@@ -112,7 +113,7 @@ def look_back(
 @triton.jit
 def first_window(x: tl.tensor, history: tl.tensor, my: Strips, plan: ConvPlan) -> Window:
     """The `W - 1` tokens before each strip."""
-    window: Window = ()
+    window = ()  # type: Window
     for back in tl.static_range(plan.W - 1, 0, -1):
         window += (look_back(x, history, my, my.start - back, my.start < my.end, plan),)
     return window
@@ -132,14 +133,14 @@ def next_tiles(
 @triton.jit
 def load_parameters(weight: tl.tensor, bias: tl.tensor, my: Strips, plan: ConvPlan) -> tuple[Window, tl.tensor]:
     """A row of weights for each tap, and the bias."""
-    taps: Window = ()
+    taps = ()  # type: Window
     for tap in tl.static_range(plan.W):
         taps += (tl.load(weight + my.c * plan.W + tap, my.inside, other=0.0).to(tl.float32),)
     return taps, 0.0 if bias is None else tl.load(bias + my.c, my.inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def weighted_sum(taps: Window, window: Window, total: tl.tensor, plan: ConvPlan) -> tl.tensor:
+def weighted_sum(taps: "Window", window: "Window", total: tl.tensor, plan: ConvPlan) -> tl.tensor:
     for tap in tl.static_range(plan.W):
         total += taps[tap] * window[tap]
     return total
