@@ -1,6 +1,6 @@
 """flash-linear-attention's layers with and without the patch. `test_patch_fla.py` runs this in a process of its own.
 
-Without a GPU, the peer's kernels run in Triton's interpreter with their first settings, and ours are PyTorch.
+The peer's kernels take their first settings. Without a GPU they run in Triton's interpreter, and ours are PyTorch.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import torch
 from triton.runtime import Autotuner
 
 import fla_edu
+from fla_edu.bench.measure import peers_guard_lifted
 from fla_edu.contract import inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.compare import error
@@ -68,11 +69,13 @@ def interpreted():
         return copy
 
     with contextlib.ExitStack() as stack:
-        if not GPU:
+        stack.enter_context(mock.patch.object(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]))
+        stack.enter_context(mock.patch.object(Autotuner, "_bench", return_value=[0]))
+        if GPU:
+            stack.enter_context(peers_guard_lifted())
+        else:
             stack.enter_context(patches.interpreting())
             stack.enter_context(mock.patch.object(patches, "_current", with_tensor_range))
-            stack.enter_context(mock.patch.object(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]))
-            stack.enter_context(mock.patch.object(Autotuner, "_bench", return_value=[0]))
         yield
 
 

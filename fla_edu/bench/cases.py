@@ -79,6 +79,7 @@ class Subject(NamedTuple):
     peer_packs: bool = True
     softmax: bool = False  # whether PyTorch's softmax attention is timed beside it
     shard_of: str = ""  # the operator whose work on one rank of several is timed beside a plain call
+    step_of: str = ""  # the operator that is timed beside its own rule, written for `fla_edu.recurrence`
     peer_needs: tuple[str, ...] = ()  # distributions besides fla-core, without which it is left out
     needs: tuple[str, ...] = ()  # those without which every contender is
 
@@ -144,6 +145,7 @@ VARIANTS = {
     "oja_decode": Subject(DECODE, ("gated_oja_rule.fused_recurrent_gated_oja_rule",)),
     "path_step": Subject(tuple(CACHED), (), softmax=True),
     **{f"{name}_shard": Subject(("long",), (), shard_of=name) for name in ("retention", "gated_delta")},
+    "gated_delta_step": Subject(("train",), (), step_of="gated_delta"),
     **{f"{name}_model": Subject(tuple(MODEL), ()) for name in MIXERS},
     **LAYERS,
     **FUSED,
@@ -198,7 +200,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
                 "softmax": variant.softmax and shape not in ("packed", *ILL_CONDITIONED),
                 "torch": (name, shape) == ("retention", "train"),  # our PyTorch back end
                 "unsplit": (name, shape) == ("retention", "long"),  # our scan, never cut
-                "step": (name, shape) == ("gated_delta", "train"),  # through `fla_edu.recurrence`
+                "step": bool(variant.step_of),
                 "pooled": shape in DECODE,  # in place, on a pool of states in a random order
                 "sharded": bool(variant.shard_of),
                 "compiled": shape == "step",

@@ -62,7 +62,8 @@ def ceilings() -> dict[str, float]:
 
 
 def _operator(case: Case) -> Usage:
-    return OPERATORS[VARIANTS[case.variant].shard_of or case.variant]
+    subject = VARIANTS[case.variant]
+    return OPERATORS[subject.shard_of or subject.step_of or case.variant]
 
 
 @contextlib.contextmanager
