@@ -87,3 +87,18 @@ def test_a_profile_gives_a_backward_to_its_forwards_part():
 def test_a_profile_on_a_gpu():
     times = profiled(two_parts("cuda"), ["product", "gate"], "cuda")
     assert all(0 < ms < 1 for ms in times.values())
+
+
+def test_a_stored_profile(tmp_path, monkeypatch):
+    steps, path, inside = {"both": teach.ledger(two_parts)}, tmp_path / "parts.json", teach.ledgers.__globals__
+    with monkeypatch.context() as on_a_gpu:
+        on_a_gpu.setitem(inside, "has_gpu", lambda: True)
+        on_a_gpu.setitem(inside, "profiled", lambda *_: {"gate": 1.5})
+        on_a_gpu.setattr(torch.cuda, "get_device_name", lambda: "$A_Card^$")
+        steps["both"].setup = lambda device: two_parts("cpu")
+        teach.time_ledgers(steps, path)
+        with pytest.raises((ValueError, FileExistsError), match="parts.json"):
+            teach.time_ledgers(steps, path)
+    assert "both, timed: gate 1.50." in teach.ledgers(steps, profile=path).alt
+    with pytest.raises(ValueError, match="no step named 'other'"):
+        teach.ledgers({"other": steps["both"]}, profile=path)

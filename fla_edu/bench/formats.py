@@ -135,6 +135,15 @@ class Profile(Run):
     script_digest: str | UnsetType = UNSET
 
 
+class TimedStep(Struct):
+    name: str
+    parts: dict[str, Annotated[float, Meta(ge=0)]]
+
+
+class TimedParts(Run):
+    rows: list[TimedStep]
+
+
 class CellMetadata(Struct):
     tags: list[str] = []
 

@@ -8,7 +8,7 @@ from fla_edu.teach.checker import check
 from fla_edu.teach.differences import diff
 from fla_edu.teach.errors import KernelError
 from fla_edu.teach.figures import curves, heatmaps, planes, regions, trails
-from fla_edu.teach.ledgers import ledger, ledgers
+from fla_edu.teach.ledgers import ledger, ledgers, time_ledgers
 from fla_edu.teach.listing import source
 from fla_edu.teach.reference import plain_transformers
 from fla_edu.teach.resources import resources
@@ -23,5 +23,6 @@ from fla_edu.teach.tuning import profile, tuning
 __all__ = [
     "KernelError", "Version", "accesses", "chain", "check", "close", "contract", "curves", "decoding", "diff",
     "generation", "heatmaps", "ledger", "ledgers", "machine", "plain_transformers", "planes", "profile", "race",
-    "regions", "resources", "same", "scores", "slider", "source", "start", "timings", "traffic", "trails", "tuning",
+    "regions", "resources", "same", "scores", "slider", "source", "start", "time_ledgers", "timings", "traffic",
+    "trails", "tuning",
 ]

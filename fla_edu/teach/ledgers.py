@@ -1,15 +1,18 @@
 """Where a training step's time goes: the bytes and FLOPs of each operation, counted without running it."""
 
 import collections
+import datetime
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
+from fla_edu import files
 from fla_edu.bench import results
 from fla_edu.runtime.observer import ELSEWHERE, Operation, observing
 from fla_edu.teach.basics import has_gpu
@@ -133,17 +136,48 @@ def _yours(counted: Ledger) -> dict[str, float]:
         return {}
 
 
-def ledgers(steps: Mapping[str, Ledger], measured: Mapping[str, float] | None = None) -> Picture:
+def time_ledgers(steps: Mapping[str, Ledger], path: Path | str) -> None:
+    """Profile each step on the GPU, and write a new file that `ledgers` can draw on any machine."""
+    files.check_new(Path(path))
+    if not has_gpu():
+        raise ValueError("there is no GPU that runs the kernels; expected one to profile on")
+    rows = [{"name": name, "parts": profiled(x.setup("cuda"), x.milliseconds, "cuda")} for name, x in steps.items()]
+    run = {"format": 1, "card": torch.cuda.get_device_name(), "date": datetime.date.today().isoformat()}
+    content = run | {"versions": results.versions("torch", "triton"), "rows": rows}
+    files.write_new(Path(path), results.dumps(content).encode())
+
+
+def _timed(steps: Iterable[str], path: Path) -> tuple[str, dict[str, dict[str, float]]]:
+    """The card, and the milliseconds of each step's parts."""
+    from fla_edu.bench import formats
+
+    try:
+        content = formats.read(path, formats.TimedParts, 1)
+        rows = {row["name"]: row["parts"] for row in content["rows"]}
+        if missing := [name for name in steps if name not in rows]:
+            raise ValueError(f"it has no step named {missing[0]!r}")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a profile of these steps: {error}") from error
+    return content["card"], {name: rows[name] for name in steps}
+
+
+def ledgers(
+    steps: Mapping[str, Ledger], measured: Mapping[str, float] | None = None, profile: Path | str | None = None
+) -> Picture:
     """A bar for each step, of its parts' floors, or of their `measured` milliseconds where those are known.
 
-    On a GPU, the reader's own profile is drawn under each.
+    Under each come its stored `profile`, from `time_ledgers`, and on a GPU the reader's own.
     """
-    stored = {name: counted.milliseconds | dict(measured or {}) for name, counted in steps.items()}
-    bars = {}
-    for name, times in stored.items():
-        bars[name] = times
+    card, profiles = _timed(steps, Path(profile)) if profile else ("", {})
+    stored: dict[str, dict[str, float]] = {}
+    bars: dict[str, dict[str, float]] = {}
+    for name, counted in steps.items():
+        stored[f"{name}, counted"] = counted.milliseconds | dict(measured or {})
+        if profiles:
+            stored[f"{name}, timed"] = profiles[name]
+        bars |= stored
         if has_gpu():
-            bars[f"{name},\nyours, timed"] = _yours(steps[name])
+            bars[f"{name}, yours"] = _yours(counted)
     parts = list(dict.fromkeys(part for times in bars.values() for part, time in times.items() if time))
     figure, (axes,) = canvas(6.4, 1.9 + 0.55 * len(bars))
     ends = torch.zeros(len(bars))
@@ -154,9 +188,10 @@ def ledgers(steps: Mapping[str, Ledger], measured: Mapping[str, float] | None = 
         ends += widths
     axes.bar_label(drawn, [f"{end:.1f}" if end else "out of memory" for end in ends.tolist()], padding=3)
     axes.set(xlabel="forward and backward, ms", xlim=(0, 1.1 * ends.max().item()), ylim=(len(bars) - 0.5, -0.5))
-    timed = f"; {' and '.join(measured)}: timed" if measured else ""
-    axes.set_title(f"Floors on an H100{timed}" + "; and your GPU's profile" * has_gpu(), fontsize=11)
+    title = "Floors on an H100" + (f", but the time of the {' and '.join(measured)}" if measured else "")
+    title += f".\nTimed on: {card}" if card else ""
+    axes.set_title(title, fontsize=11, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     said = (f"{name}: {', '.join(f'{part} {ms:.2f}' for part, ms in times.items())}." for name, times in stored.items())
-    return finish(figure, f"Stacked bars of each part's floor on an H100{timed}, in milliseconds. {' '.join(said)}")
+    return finish(figure, f"Stacked bars of each part's milliseconds. {' '.join(title.split())}. {' '.join(said)}")
