@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,6 +61,14 @@ class Layer(clocks.Steps):
     def forward(self) -> Tensor:
         result = self.layer(self.x["hidden_states"], **self.packing)
         return result if isinstance(result, Tensor) else result[0]
+
+    def gradients(self, o: Tensor) -> Sequence[Any]:
+        """Some of the peer's layers checkpoint a part in the reentrant way, which `autograd.grad` refuses."""
+        o.backward(self.weights["o"])
+        found = [leaf.grad for leaf in self.x.values()]
+        for leaf in self.x.values():
+            leaf.grad = None
+        return found
 
 
 def measure(case: Case, device: str = "cuda") -> dict[str, Any]:

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -136,12 +136,15 @@ class Steps:
     def forward(self) -> torch.Tensor:
         raise NotImplementedError
 
+    def gradients(self, o: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(o, list(self.x.values()), self.weights["o"])
+
     def train(self) -> Inputs:
         o = self.forward()
         # A model hands its backward pass to autograd's worker thread once, not once for each operator. That handover
         # can take as long as these kernels do, so every contender is timed without it.
         with torch.autograd.set_multithreading_enabled(False):
-            found = torch.autograd.grad(o, list(self.x.values()), self.weights["o"])
+            found = self.gradients(o)
         return {"o": o} | {f"d{name}": gradient for name, gradient in zip(self.x, found, strict=True)}
 
     def step(self) -> Inputs:
