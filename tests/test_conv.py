@@ -1,6 +1,5 @@
 """The short convolution on both back ends, against PyTorch's `conv1d` in float64, a sequence at a time."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -88,11 +87,12 @@ def test_no_nan_crosses_a_boundary(backend):
     assert_same(*results)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="there they fail an assertion, which ends the process's use of the GPU")
 def test_wrong_offsets_stay_in_bounds():
     from fla_edu.runtime.interpreter import watching
 
     (x, history), accesses = draw(1, 40, 3, 4, torch.float32, (0, 1, 2, 3)), []
-    with watching(accesses.append) if DEVICE == "cpu" else contextlib.nullcontext():
+    with watching(accesses.append):
         found = compare.with_gradients(lambda x: {"o": run(x, history, (-5, 90, 3, 38), "triton")["o"]}, x)
     assert found["dx"].shape == (1, 40, 3) and all(access.in_bounds for access in accesses)
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import DEVICE, recording
+from support import DEVICE, recording, running_on
 from support_layers import SIZES, build, hidden, mixers, prompts, same
 from torch import nn
 
@@ -104,3 +104,15 @@ def test_generation_takes_that_step(monkeypatch):
     monkeypatch.setattr(layers.Mixer, "_run", lambda *args: drafts.append(type(args[-1])) or run(*args))
     model.generate(prompts(1, 80), 3)
     assert drafts == [dict, caches.Unguarded, caches.Unguarded]
+
+
+@mixers
+def test_the_kernel_clears_the_padding_in_a_copy(name):
+    layer, offsets = build(name, torch.float32, DEVICE, backend="triton", **SIZES), torch.tensor([0, 1, 3]).to(DEVICE)
+    x = hidden(1, 5, dtype=torch.float32, device=DEVICE)
+    x[:, 3:] = torch.nan
+    with running_on("triton"):
+        y = layer(x.requires_grad_(), cu_seqlens=offsets)
+        y.sum().backward()
+    assert x[:, 3:].isnan().all() and not y[:, 3:].any() and not x.grad[:, 3:].any() and x.grad[:, :3].any()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())

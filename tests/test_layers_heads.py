@@ -46,7 +46,7 @@ def test_shared_heads_on_the_kernels(name):
     for backend in "triton", "torch":
         layer.backend, cache = backend, layer.new_cache(2)
         with running_on(backend):
-            found.append(compare.with_gradients(lambda x: {"y": layer(x["x"])}, {"x": x}))
+            found.append(compare.with_gradients(lambda x: {"o": layer(x["x"])}, {"x": x}))
             with torch.no_grad():
                 found[-1]["cached"] = torch.cat([layer(part, cache=cache) for part in x.split([149, 1], 1)], 1)
     assert_close(*found, 1e-3)

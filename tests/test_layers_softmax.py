@@ -161,7 +161,7 @@ def test_which_packed_calls_run_on_paths_kernels(name, on_path):
     want = torch.cat([definition(layer, part) for part in x[0].split([2, 7])])
     with recording() as launches, torch.no_grad():
         got = layer.to(DEVICE).float()(x.to(DEVICE).float(), cu_seqlens=torch.tensor([0, 2, 9], device=DEVICE))
-    assert any(name != "rotary_kernel" for name, *_ in launches) == on_path and compare.error(got[0].cpu(), want) < 1e-4
+    assert any("path" in name for name, *_ in launches) == on_path and compare.error(got[0].cpu(), want) < 1e-4
 
 
 @torch.no_grad()

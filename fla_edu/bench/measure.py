@@ -19,6 +19,8 @@ from fla_edu.distributed import context_parallel, exchange
 from fla_edu.runtime import hardware
 from fla_edu.steps import recurrence
 
+PROJECTED = "reader", "writer", "erasing", "writing", "guesser"  # inputs as wide as a key, which a layer has in 16 bits
+
 
 def milliseconds(step: Callable[[], object]) -> float:
     """The median time on the GPU, with the L2 cache emptied before each run."""
@@ -165,6 +167,7 @@ class Workload(Steps):
         self.op, shape, self.function = _operator(case), shape_of(case.variant, case.shape), function
         self.decodes = case.shape in DECODE
         self.x = inputs.draw(self.op, shape, torch.bfloat16, "cuda", state=self.decodes)
+        self.x |= {name: self.x[name].bfloat16() for name, kind in self.op.extras.items() if kind in PROJECTED}
         if case.shape in ALIKE:
             self.x = inputs.with_keys_alike(self.x, ALIKE[case.shape])
         if case.shape == "reflections":

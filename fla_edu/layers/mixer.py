@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fla_edu.distributed import SequenceShard
-from fla_edu.layers import caches, identity, packing, projecting, reuse, sharding
+from fla_edu.layers import caches, identity, packing, padding, projecting, reuse, sharding
 from fla_edu.layers.parts import NORMAL, Cache, Init, Past, Projection, ShortConvolution
 from fla_edu.ops import variants
 from fla_edu.ops.common import checks, sizes
@@ -181,11 +181,12 @@ class Mixer(nn.Module):
                 if name not in ("keys", "values", "gates", "lengths", "seen"):
                     reuse.restart(past[name], past["lengths"], past.get("seen"), self.backend)
         if real is not None and x.numel():
-            x, cu_seqlens, origins = packing.pack(x, real)
+            x, cu_seqlens, order = packing.pack(x, real)
         if cu_seqlens is None:
             return self.out(self._mix(x, None, past))
-        y = self.out(self._mix_rows(packing.without_padding(x, cu_seqlens), cu_seqlens, past, shape[1]))
-        return y if real is None else packing.unpack(y, origins, shape)
+        x = padding.without_padding(x, cu_seqlens, self.backend)
+        y = self.out(self._mix_rows(x, cu_seqlens, past, shape[1]))
+        return y if real is None else packing.unpack(y, order, shape)
 
     def _usual_sizes(self, width: int) -> tuple[int, int]:
         """`K` and `V`, for this much of the hidden size to a head."""

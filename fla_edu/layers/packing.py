@@ -1,6 +1,6 @@
 """Padding, packing and positions. Every shape here is known to the host, so nothing waits for the GPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from fla_edu.layers.parts import Past, carried
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.offsets import owners
 from fla_edu.runtime.operator import opaque
-from fla_edu.runtime.transforms import assert_on_device
+from fla_edu.runtime.transforms import assert_on_device, intercepted
 
 NOT_A_MASK = (
     "attention_mask has values other than 0 and 1; expected 1 for a token and 0 for padding. "
@@ -71,19 +71,40 @@ def real_tokens(attention_mask: Tensor | None) -> Tensor | None:
     return real
 
 
-def pack(x: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A padded batch as one row, with all its padding at the end. Also returns the offsets, and each row's origin."""
+class Order(NamedTuple):
+    """A permutation of rows, and its inverse."""
+
+    origins: Tensor  # of each row of the result
+    places: Tensor  # where each row goes
+
+
+class Reordered(torch.autograd.Function):
+    """The backward of indexing sorts the indices, and adds. That of a permutation is only its inverse."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, origins: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(origins, places)
+        return x.index_select(0, origins)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        origins, places = ctx.saved_tensors
+        return _reordered(dy, places, origins), None, None
+
+
+def _reordered(x: Tensor, origins: Tensor, places: Tensor) -> Tensor:
+    return x.index_select(0, origins) if intercepted((x, origins)) else Reordered.apply(x, origins, places)
+
+
+def pack(x: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Order]:
+    """A padded batch as one row, with all its padding at the end. Also returns the offsets, and how the rows moved."""
     origins = (~real).flatten().to(torch.uint8).argsort(stable=True)
-    return x.flatten(0, 1)[origins][None], pad(real.sum(1).cumsum(0), (1, 0)), origins
+    order = Order(origins=origins, places=origins.scatter(0, origins, torch.arange(origins.shape[0], device=x.device)))
+    return _reordered(x.flatten(0, 1), order.origins, order.places)[None], pad(real.sum(1).cumsum(0), (1, 0)), order
 
 
-def unpack(y: Tensor, origins: Tensor, shape: torch.Size) -> Tensor:
-    return torch.empty_like(y).index_copy(1, origins, y).reshape(shape)
-
-
-def without_padding(x: Tensor, cu_seqlens: Tensor) -> Tensor:
-    """Zero the rows after the last offset. A product would let a NaN there reach the weights' gradients."""
-    return torch.where(torch.arange(x.shape[1], device=x.device)[:, None] < cu_seqlens[-1], x, 0)
+def unpack(y: Tensor, order: Order, shape: torch.Size) -> Tensor:
+    return _reordered(y.squeeze(0), order.places, order.origins).view(shape)
 
 
 def counts(x: Tensor, cu_seqlens: Tensor | None) -> Tensor | int:

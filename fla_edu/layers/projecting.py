@@ -24,6 +24,15 @@ def is_narrow(outputs: int, inputs: int) -> bool:
     return 8 * outputs <= inputs
 
 
+def _blocks(widths: list[int], inputs: int) -> list[list[int]]:
+    """The parts of each product. A wide one is alone, and so contiguous: PyTorch is far slower on a slice."""
+    blocks = []
+    for narrow, run in itertools.groupby(widths, lambda width: is_narrow(width, inputs)):
+        parts = list(run)
+        blocks += [parts] if narrow else [[width] for width in parts]
+    return blocks
+
+
 def _together(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
 
@@ -35,8 +44,13 @@ class Products(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, widths: list[list[int]], *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
         ctx.widths, ctx.shape = widths, x.shape
-        results = (linear(x, weight).split_with_sizes(own, -1) for weight, own in zip(weights, widths, strict=True))
-        return tuple(itertools.chain(*results))
+        results: list[Tensor] = []
+        for weight, own in zip(weights, widths, strict=True):
+            blocks = _blocks(own, x.shape[-1])
+            for block, rows in zip(blocks, weight.split([sum(block) for block in blocks]), strict=True):
+                y = linear(x, rows)
+                results += y.split_with_sizes(block, -1) if len(block) > 1 else [y]
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *dparts: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,10 +58,7 @@ class Products(torch.autograd.Function):
         dx, dweights = None, []
         with no_autocast(dparts[0]):
             for weight, widths, trained in zip(weights, ctx.widths, ctx.needs_input_grad[2:], strict=True):
-                blocks: list[Tensor] = []
-                for narrow, run in itertools.groupby(widths, lambda width: is_narrow(width, D)):
-                    gradients = [next(upstream) for _ in run]
-                    blocks += [_together(gradients, 1)] if narrow else gradients
+                blocks = [_together([next(upstream) for _ in block], 1) for block in _blocks(widths, D)]
                 if ctx.needs_input_grad[0]:
                     for dy, rows in zip(blocks, weight.split([dy.shape[1] for dy in blocks]), strict=True):
                         dx = dy @ rows if dx is None else dx.addmm_(dy, rows)

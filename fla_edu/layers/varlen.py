@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from fla_edu.layers import padding
 from fla_edu.ops.common import offsets
 from fla_edu.runtime import transforms
 from fla_edu.runtime.backend import uses_kernels
 
 HAS_WINDOWS = "window_size" in inspect.signature(varlen_attn).parameters  # from torch 2.11
-MOST_IDLE = 64  # programs for each one that has work
+MOST_IDLE = 256  # programs for each one that has work. Somewhat beyond that, PaTH's kernels should be the faster
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, backend: str) -> bool:
@@ -27,28 +28,6 @@ def suits(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, bac
     return fits and uses_kernels(backend, q.device, q.dtype)
 
 
-def _zeroed(x: Tensor, cu_seqlens: Tensor) -> Tensor:
-    """`x` is `[1, T, H, D]`, straight from a flash kernel. Nothing else has seen it, so it can change in place."""
-    if transforms.intercepted([x]) or not x.is_contiguous():
-        return torch.where(torch.arange(x.shape[1], device=x.device)[:, None, None] < cu_seqlens[-1], x, 0)
-    from fla_edu.ops.common.pieces import zero_padding
-
-    zero_padding(x, cu_seqlens)
-    return x
-
-
-class ZeroedGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor) -> Tensor:
-        ctx.save_for_backward(cu_seqlens)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor, None]:
-        transforms.refuse_batched(dx)
-        return _zeroed(dx, *ctx.saved_tensors), None
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, window: int | None, longest: int) -> Tensor:
     transforms.refuse_the_rest((q, k, v))
     T, group = q.shape[1], q.shape[2] // k.shape[2]
@@ -56,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, window: int | No
     transforms.assert_on_device((safe == cu_seqlens).all() & (safe[0] == 0), offsets.BAD_OFFSETS)
     if group > 1:
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
-    q, k, v = (ZeroedGradient.apply(x, safe).squeeze(0) for x in (q, k, v))
+    q, k, v = (padding.ClearGradient.apply(x, safe).squeeze(0) for x in (q, k, v))
     seen = (-1 if window is None or window >= longest else window - 1), 0
     o: Any = varlen_attn(q, k, v, safe, safe, longest, longest, window_size=seen)
-    return _zeroed(o.unsqueeze(0), safe)
+    return padding.clear(o.unsqueeze(0), safe)

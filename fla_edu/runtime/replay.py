@@ -181,8 +181,12 @@ def replayed(function: Function) -> Function:
         parts: list[Any] = []
         tensors = []
         for argument in arguments:
-            for x in argument if isinstance(argument, tuple) else (argument,):
-                if type(x) not in NO_TENSORS and isinstance(x, Tensor):  # the second test is slow to say no
+            members = argument if isinstance(argument, tuple) else (argument,)
+            if NO_TENSORS.issuperset(map(type, members)):
+                parts += members
+                continue
+            for x in members:
+                if x is not None and isinstance(x, Tensor):  # the second test is slow to say no
                     tensors.append(x)
                     x = x.shape, x.stride(), x.dtype, x.data_ptr() & 15
                 parts.append(x)

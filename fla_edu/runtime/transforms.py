@@ -70,7 +70,7 @@ def refuse_sharded(name: str, x: Tensor) -> None:
 
 
 def refuse_batched(gradient: Tensor) -> None:
-    if torch._C._functorch.is_legacy_batchedtensor(gradient):
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(gradient):
         raise NotImplementedError("fla_edu's operators do not support vmap (is_grads_batched, vectorize=True)")
 
 

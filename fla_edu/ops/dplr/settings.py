@@ -27,7 +27,7 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     return Settings(
         chunk=32,
         interval=32,
-        prepare=Tiles(BK=32, BV=0, warps=4, stages=1),
+        prepare=Tiles(BK=32, BV=0, warps=2, stages=1),  # one warp or four take 1.7 to 2 times as long
         scan=Tiles(BK=BK, BV=BV, warps=max(4, BV // 16), stages=3 if card.is_hopper and K <= 128 else 1),
         gradients=Tiles(BK=64, BV=64, warps=4, stages=2),
     )

@@ -40,8 +40,9 @@ class ConvSettings(NamedTuple):
     warps: int = 4
 
 
-FORWARD = ConvSettings(length=32, entries=8, ahead=4)
-BACKWARD = ConvSettings(length=64, entries=4, ahead=4)
+# Timed on an H200, for 2,048 channels of bfloat16.
+FORWARD = ConvSettings(length=32, entries=4, ahead=8)  # with 4 ahead it takes up to a tenth longer
+BACKWARD = ConvSettings(length=128, entries=4, ahead=4)  # each strip's end costs extra tokens: 32 take a fifth longer
 DECODING = ConvSettings(length=1, entries=4, ahead=1, channels=512)
 
 
