@@ -19,7 +19,7 @@ from fla_edu.distributed import context_parallel, exchange
 from fla_edu.runtime import hardware
 from fla_edu.steps import recurrence
 
-PROJECTED = "reader", "writer", "erasing", "writing", "guesser"  # inputs as wide as a key, which a layer has in 16 bits
+PROJECTED = "erasing", "writing"  # GDN-2's, which a layer has in 16 bits, and the peer takes in no other way
 
 
 def milliseconds(step: Callable[[], object]) -> float:
