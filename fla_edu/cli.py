@@ -107,12 +107,16 @@ def _check(args: argparse.Namespace) -> int:
     return 0
 
 
-def _show(found: results.Results, args: argparse.Namespace) -> None:
-    rows = [
+def _asked_for(found: results.Results, args: argparse.Namespace) -> list[list[str]]:
+    return [
         row
         for row in results.table(found)
         if (not args.operator or row[0] in args.operator) and (not args.shape or row[1] in args.shape)
     ]
+
+
+def _show(found: results.Results, args: argparse.Namespace) -> None:
+    rows = _asked_for(found, args)
     print(found.describe(), end="\n\n")
     _table([results.HEADER, *rows])
     if not rows:
@@ -131,12 +135,16 @@ def _show(found: results.Results, args: argparse.Namespace) -> None:
 @stopping.stoppable
 def _bench(args: argparse.Namespace) -> int:
     if args.show is not None:
-        _show(results.load(args.show), args)
+        paths = [args.show, results.STORED_H200] if args.show is results.STORED else [args.show]
+        runs = [results.load(path) for path in paths]
+        for n, found in enumerate([run for run in runs if _asked_for(run, args)] or runs[:1]):
+            print(end="\n" * bool(n))
+            _show(found, args)
         return 0
     chosen = cases.select(args.operator or (), args.shape or (), peer=cases.has_peer() and not args.no_peer)
     files.check_new(args.json)
     if reason := obstacle(torch.device("cuda")) if torch.cuda.is_available() else "PyTorch sees no GPU":
-        raise ValueError(f"{reason}. `fla-edu bench --show` prints the stored H100 results")
+        raise ValueError(f"{reason}. `fla-edu bench --show` prints the stored results")
     if not cases.has_peer() and not args.no_peer:
         print("fla-core is not installed. To compare with it, install the `bench` extra.", file=sys.stderr)
     missing = {case.variant: names for case in chosen if (names := cases.lacking(case))}
@@ -239,7 +247,7 @@ def _parser() -> argparse.ArgumentParser:
         group = parser.add_mutually_exclusive_group()
         group.add_argument("--json", type=Path, metavar="FILE", help="also write the results to a new file")
         group.add_argument(
-            "--show", nargs="?", type=Path, const=stored, metavar="FILE", help="print saved results (default: H100)"
+            "--show", nargs="?", type=Path, const=stored, metavar="FILE", help="print saved results (default: ours)"
         )
 
     sub = command("lab", "copy the lessons to a folder, keeping any edits, and open JupyterLab")

@@ -107,7 +107,7 @@ def draw(kinds, B, T, H, K, V, dtype=torch.float32, device="cpu", N=None):
     generator = torch.Generator().manual_seed(0)
 
     def normal(*size):
-        return torch.randn(size, generator=generator, dtype=torch.float64)
+        return torch.randn(size, generator=generator, dtype=torch.float64, device="cpu")
 
     sizes = {"key": (B, T, H, K), "value": (B, T, H, V), "head": (H,), "head_key": (H, K), "step_size": (B, T, H)}
     sizes |= {"gate": (B, T, H), "key_gate": (B, T, H, K), "head_gate": (H,)}

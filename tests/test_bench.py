@@ -51,13 +51,14 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
     ]
 
 
-def test_the_stored_run():
-    """It has a row for every case of the operators and models, and none of them failed."""
-    stored = results.load()
-    assert "H100" in stored.card
-    rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in stored.rows}
-    unmeasured = {*cases.LAYER, "pooled", "dplr", "gdn2", "comba"}  # the benchmark's page names them
-    assert {x for x in cases.select(peer=True) if not unmeasured & {*x} and x.contender != "step"} <= set(rows)
+def test_the_stored_runs():
+    """They have a row for every case, and none of them failed."""
+    stored, on_h200 = results.load(), results.load(results.STORED_H200)
+    assert "H100" in stored.card and "H200" in on_h200.card
+    rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in on_h200.rows + stored.rows}
+    stored.shapes |= on_h200.shapes
+    missing = set(cases.select(peer=True)) - set(rows)
+    assert {x.entry or (x.shape, x.contender) for x in missing} == {"Mamba2", "Attention", ("decode1", "pooled")}
     assert [case for case, row in rows.items() if "failed" in row] == []
     usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
     ours = [row for case, row in usual.items() if case.contender == "fla_edu"]

@@ -31,16 +31,28 @@ def test_example(example, tmp_path, monkeypatch):
 TITLES = {"retention": "retention", "simple_gla": "simple GLA", "based": "Based"}
 TITLES |= {"delta": "delta rule", "gated_delta": "gated delta rule"}
 TITLES |= {"gla": "GLA", "kda": "KDA", "oja": "gated Oja rule", "path": "PaTH"}
+LAYERS = {"Gated DeltaNet": "gated_delta", "KDA": "kda", "DeltaNet": "delta", "GLA": "gla", "RetNet": "retention"}
+LAYERS |= {"linear attention": "linear", "Based": "based", "PaTH": "path"}
+
+
+def times_and_memory(path, variant, shape):
+    best = results.load(path).best
+    return [best(variant, shape, who, key) for key in ("train_ms", "peak_mib") for who in ("fla_edu", "fla-core")]
+
+
+def test_headline_layers():
+    rows = re.findall(r"^\| ([\w ]+) \| (batch|packed) \| (.*) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert {title for title, *_ in rows} == {*LAYERS}
+    for title, kind, cells in rows:
+        place = f"{LAYERS[title]}_layer", kind.replace("packed", "documents")
+        ours, peer, our_memory, its_memory = times_and_memory(results.STORED_H200, *place)
+        assert cells == f"{ours:.2f} | {peer:.2f} | {peer / ours:.2f}x | {our_memory / its_memory:.0%}"
 
 
 @pytest.mark.parametrize("variant", TITLES)
 @pytest.mark.parametrize("shape", ["train", "long"])
 def test_headline_figures(variant, shape):
-    ours, peer, our_memory, its_memory = (
-        results.load().best(variant, shape, contender, key)
-        for key in ("train_ms", "peak_mib")
-        for contender in ("fla_edu", "fla-core")
-    )
+    ours, peer, our_memory, its_memory = times_and_memory(results.STORED, variant, shape)
     B, T, *_ = cases.shape_of(variant, shape)
     cells = f"{ours:.2f} | {peer:.2f} | {peer / ours:.1f}x | {our_memory / its_memory:.0%}"
     assert f"| {TITLES[variant]} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()

@@ -14,6 +14,9 @@ from fla_edu.teach.timings import overview, race
 
 HEADLINE = "retention", "simple_gla", "based", "delta", "gated_delta", "gla", "kda", "oja", "path"
 UNLIKE_THE_PEERS = {"chunk_based": "based", "fused_recurrent_based": "based_decode", "path_attn_step": "path_step"}
+BESIDE_THE_PEER = {
+    "layers": (cases.LAYERS, "Layer"), "fused": (cases.FUSED, "Function"), "hosted": (cases.HOSTED, "Model"),
+}
 
 _stored = functools.cache(results.load)
 
@@ -90,6 +93,29 @@ def _models(stored: results.Results) -> str:
     return _table(["Layer", *columns], rows, 1)
 
 
+def _beside_the_peer(stored: results.Results, variants: Collection[str], first: str) -> str:
+    header = [first, "Shape", "Forward, ms", "With backward", "Peak MiB", "Beside", "Its ms", "Its MiB", "Speed-up"]
+    rows = []
+    for row in (row for row in stored.rows if row["variant"] in variants and row["contender"] == "fla_edu"):
+        place = row["variant"], row["shape"]
+        cells = [*place, f"{row['forward_ms']:.2f}", f"{row['train_ms']:.2f}", f"{row['peak_mib']:,.0f}"]
+        for other in "fla-core", "unpacked", "unpatched":
+            if time := stored.best(*place, other, "train_ms"):
+                memory = _figure(stored, (*place, other), "peak_mib", ",.0f")
+                cells += [other, f"{time:.2f}", memory, f"**{time / row['train_ms']:.2f}x**"]
+        rows.append(cells + [""] * (len(header) - len(cells)))
+    return _table(header, rows, 2)
+
+
+def _pools(stored: results.Results) -> str:
+    rows = []
+    for row in (row for row in stored.rows if row["contender"] == "pooled"):
+        plain = _figure(stored, (row["variant"], row["shape"], "fla_edu"), "forward_ms", ".0f", 1e3)
+        share = f"{stored.of_the_floor(row, 'forward_ms'):.0%}"
+        rows.append([row["variant"].removesuffix("_decode"), plain, f"{1e3 * row['forward_ms']:.0f}", share])
+    return _table(["Operator", "To a new state, µs", "On a pool, µs", "Share of copy rate"], rows, 1)
+
+
 def _shards(stored: results.Results) -> str:
     header = ["Operator", "Forward, ms", "As a middle rank", "With backward, ms", "As a middle rank"]
     columns = [(who, key) for key in ("forward_ms", "train_ms") for who in ("fla_edu", "sharded")]
@@ -112,15 +138,19 @@ def _errors(stored: results.Results, shapes: Collection[str], names: list[str]) 
 
 
 def _fill(what: str) -> str:
-    stored = _stored()
+    stored = _stored(results.STORED_H200) if what.startswith("h200_") else _stored()
+    what = what.removeprefix("h200_")
+    if what in BESIDE_THE_PEER:
+        return _beside_the_peer(stored, *BESIDE_THE_PEER[what])
     if what == "machine":
         rates = (
             f"{stored.ceilings['bytes_per_s'] / 1e12:.2f} TB/s and {stored.ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s"
         )
         notes = "".join(f"\n\n**Note.** {note}" for note in stored.notes)
         return f"{stored.describe()}; measured on {stored.date}. The card reached {rates}.{notes}"
-    if tabulate := {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards}.get(what):
-        return tabulate(stored)
+    own = {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards, "pools": _pools}
+    if what in own:
+        return own[what](stored)
     if what == "sweep":
         sweep = sweeps.load()
         tables = {task: sweeps.table(sweep, task) for task in sweep.settings["tasks"]}
@@ -137,11 +167,15 @@ def _fill(what: str) -> str:
     return f'[![{picture.alt}](plots/{what}.png){{ .figure width="{picture.width}" }}](plots/{what}.png)'
 
 
-def operator_of(function: str) -> str:
-    """The benchmark's name for a function of `fla_edu.ops`, if the stored runs have it, or ""."""
-    stored = {row["variant"] for row in _stored().rows}
-    named = (name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers))
-    return next((name for name in (*named, UNLIKE_THE_PEERS.get(function, "")) if name in stored), "")
+def figures_of(function: str) -> str:
+    """The address of the stored figures for a function of `fla_edu.ops`, or "" if there are none."""
+    named = [name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers)]
+    for path, heading in (results.STORED, "all-figures"), (results.STORED_H200, "the-h200s-figures"):
+        stored = {row["variant"] for row in _stored(path).rows}
+        for name in *named, UNLIKE_THE_PEERS.get(function):
+            if name in stored:
+                return f"benchmarks.md?operator={name}#{heading}"
+    return ""
 
 
 def files() -> dict[str, bytes]:

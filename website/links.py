@@ -34,12 +34,6 @@ def _functions(variant: variants.Variant) -> list[str]:
     return [variant.chunk, variant.decode] if variant.chunk else ["parallel_path_attn", "path_attn_step"]
 
 
-def _figures(name: str) -> str:
-    """The address of the stored figures for a function, or "" if there are none."""
-    operator = benchmarks.operator_of(name)
-    return operator and f"benchmarks.md?operator={operator}#all-figures"
-
-
 def _file_of(name: str) -> str:
     return f"{getattr(ops, name).__module__.replace('.', '/')}.py"
 
@@ -48,7 +42,7 @@ def _under_an_operator(name: str) -> str:
     parts = [f"[Source]({source.page_of(_file_of(name), name)})"]
     for variant in (x for x in variants.ALL if name in _functions(x)):
         parts += [f"[Lesson {variant.lesson[:2]}](lessons/{variant.lesson}.md)", "[Beside the others](variants.md)"]
-        parts += [f"[Benchmarks]({address})" for address in [_figures(name)] if address]
+        parts += [f"[Benchmarks]({address})" for address in [benchmarks.figures_of(name)] if address]
     return f"::: fla_edu.ops.{name}\n\n{' · '.join(parts)}\n{{ .more data-search-exclude }}\n"
 
 
@@ -56,7 +50,7 @@ def table_of_variants() -> str:
     rows = ["| To train | To decode | Lesson | Stored figures |", "|---|---|---|---|"]
     for variant in variants.ALL:
         names = _functions(variant)
-        pairs = zip(("training", "decoding"), (_figures(name) for name in names), strict=True)
+        pairs = zip(("training", "decoding"), (benchmarks.figures_of(name) for name in names), strict=True)
         figures = ", ".join(f"[{label}]({address})" for label, address in pairs if address)
         rows += [f"| `{names[0]}` | `{names[1]}` | [{variant.lesson[:2]}](lessons/{variant.lesson}.md) | {figures} |"]
     return "\n".join(rows)
@@ -65,7 +59,7 @@ def table_of_variants() -> str:
 def _under_a_lesson(lesson: str) -> str:
     parts = []
     for variant in (x for x in variants.ALL if x.lesson == lesson):
-        address = _figures(name := _functions(variant)[0])
+        address = benchmarks.figures_of(name := _functions(variant)[0])
         parts.append(f"`{name}`" + (address and f" ([benchmarks](../{address}))"))
     more = f"In the package: {', '.join(parts)}. [The variants side by side](../variants.md).\n{{ .more }}\n"
     return f"\n{more}" if parts else ""

@@ -13,6 +13,7 @@ from fla_edu.bench.cases import FUSED
 FORMAT = 1
 INTERRUPTED = "interrupted"  # in place of an exception, for a case that the run never reached
 STORED = Path(__file__).with_name("h100")  # a folder of runs
+STORED_H200 = STORED.with_name("h200")  # whole layers, and what else the H100's runs lack
 
 Row = dict[str, Any]
 

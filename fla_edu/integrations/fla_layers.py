@@ -75,8 +75,8 @@ def _exports(place: str) -> bool:
 def _their_operators(holders: dict[str, ModuleType]) -> dict[str, Function]:
     exported = {name: x for place, module in holders.items() if _exports(place) for name, x in vars(module).items()}
     ours = [name for name in ops.__all__ if name.startswith(("chunk_", "fused_", "parallel_"))]
-    untimed = [name for variant in (variants.DPLR, *variants.REWRITTEN) for name in (variant.chunk, variant.decode)]
-    return {name: exported[name] for name in ours if name in exported and name not in untimed}
+    theirs = [name for variant in (variants.DPLR, *variants.REWRITTEN) for name in (variant.chunk, variant.decode)]
+    return {name: exported[name] for name in ours if name in exported and name not in theirs}
 
 
 def patch_fla(backend: Backend = "auto") -> Patch:

@@ -198,7 +198,8 @@ class Mixer(nn.Module):
 
     def _parts(self) -> list[tuple[int, int]]:
         """The heads and head sizes of `q`, `k` and `v`. `self.qkv` is not asked, as an adapter may have replaced it."""
-        return list(zip(self._heads(), (self.key_size, self.key_size, self.value_size), strict=True))
+        of_q, of_k, of_v = self._heads()
+        return [(of_q, self.key_size), (of_k, self.key_size), (of_v, self.value_size)]
 
     def _build(self) -> None:
         """Add the layer's own parameters."""
@@ -218,9 +219,11 @@ class Mixer(nn.Module):
         return {"state": ((self.num_heads, *self._VARIANT.state(self.key_size, self.value_size)), wide)}
 
     def _layout(self, capacity: int | None) -> Layout:
-        wide = sizes.state_dtype(self.out.weight)
-        convolutions = [module for module in self.children() if isinstance(module, ShortConvolution)]
-        return self._memory(capacity, wide) | {conv.name: (conv.history, wide) for conv in convolutions}
+        layout = self._memory(capacity, wide := sizes.state_dtype(self.out.weight))
+        for module in self._modules.values():  # every decode step comes here, and `children()` is slow
+            if isinstance(module, ShortConvolution):
+                layout[module.name] = module.history, wide
+        return layout
 
     def _takes_dtype(self, name: str, came: torch.dtype, usual: torch.dtype) -> bool:
         return came == usual
@@ -273,7 +276,8 @@ class Mixer(nn.Module):
             elif silu:
                 qkv = nn.functional.silu(qkv)
             parts = qkv.split_with_sizes(widths, 2)
-        return [part.view(*x.shape[:2], *shape) for part, shape in zip(parts, shapes, strict=True)] + rest
+        B, T, _ = x.shape
+        return [part.view(B, T, *shape) for part, shape in zip(parts, shapes, strict=True)] + rest
 
     def _can_scale(self, past: Past) -> bool:
         """Whether there is a convolution of `q` and `k` alone, whose kernels can normalise them on the way."""

@@ -88,7 +88,9 @@ class Norm(nn.RMSNorm):
         super().__init__(size, EPSILON, learned)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
+        weight = self.weight  # a module is slow to find a parameter, and `to` is slow to do nothing
+        cast = weight is not None and weight.dtype != x.dtype
+        return rms_norm(x, x.shape[-1:], weight.to(x.dtype) if cast else weight, self.eps)
 
 
 class GatedNorm(nn.RMSNorm):
@@ -106,7 +108,8 @@ class GatedNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor, gate: Tensor | None = None, backend: str = "auto") -> Tensor:
         """`gate` is `[B, T, ...]`, with as many numbers as `x`."""
-        inputs = norm_gate.NormInputs(x=x, g=None if gate is None else gate.view_as(x), weight=self.weight, bias=None)
+        gate = gate if gate is None or gate.ndim == x.ndim else gate.view_as(x)
+        inputs = norm_gate.NormInputs(x=x, g=gate, weight=self.weight, bias=None)
         eps = torch.finfo(x.dtype).eps if self.eps is None else self.eps
         options = norm_gate.Options(self.silu, self.gate_first, self.group_size, eps, self.centre)
         return norm_gate.norm_and_gate(inputs, options, "torch" if options.size > norm_gate.WIDEST_GROUP else backend)
@@ -169,8 +172,11 @@ class Decay(Undecayed):
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The log decay, and `dt`."""
-        dt, rate = softplus(wide(logits).unflatten(2, self.dt_bias.shape) + self.dt_bias), wide(self.A_log).exp()
-        return -(rate if self.dt_bias.ndim == 1 else rate[:, None]) * dt, dt
+        bias, rate, logits = self.dt_bias, wide(self.A_log).exp(), wide(logits)
+        if bias.ndim > 1:
+            rate, logits = rate[:, None], logits.unflatten(2, bias.shape)
+        dt = softplus(logits + bias)
+        return -rate * dt, dt
 
 
 def gate_from(decay: Any, logits: Tensor) -> tuple[Tensor, dict[str, Any]]:

@@ -232,9 +232,9 @@ def _known_mode(backend: str, device: torch.device, dtype: torch.dtype, training
 
 
 def _mode(x: Any, backend: str, training: bool) -> Mode:
-    dtype = x[0].dtype
+    dtype, device = x[0].dtype, x[0].device
     find = _known_mode.__wrapped__ if backends.pretending else _known_mode  # a pretence must not be remembered
-    return find(backend, x[0].device, dtype, training, precision(dtype))
+    return find(backend, device, dtype, training, precision(dtype))
 
 
 class Eager(torch.autograd.Function):

@@ -186,7 +186,7 @@ def replayed(function: Function) -> Function:
                 parts += members
                 continue
             for x in members:
-                if x is not None and isinstance(x, Tensor):  # the second test is slow to say no
+                if type(x) is Tensor or (x is not None and isinstance(x, Tensor)):  # the last test is slow
                     tensors.append(x)
                     x = x.shape, x.stride(), x.dtype, x.data_ptr() & 15
                 parts.append(x)

@@ -29,9 +29,9 @@ def flag(name: str, value: Any) -> bool:
 
 
 def floating(name: str, x: Any) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
     if type(x) is not Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
         transforms.refuse_sharded(name, x)
     if x.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {x.dtype}; expected bfloat16, float16, float32 or float64")
@@ -51,18 +51,20 @@ def qkv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Check the three main inputs. Returns them as `[B, T, H, D]` views, in autocast's dtype if it is on."""
     axes = "[B, H, T, {}]" if head_first else "[B, T, H, {}]"
+    shapes = []  # each of a tensor's attributes is read once: a short call's time is all on the host
     for name, x, width, limit in (("q", q, "K", limits[0]), ("k", k, "K", limits[0]), ("v", v, "V", limits[1])):
         floating(name, x)
-        if x.ndim != 4:
-            raise ValueError(f"{name} has shape {list(x.shape)}; expected four axes, {axes.format(width)}")
-        if not 1 <= x.shape[3] <= limit:
-            raise ValueError(f"{name} has head size {width} = {x.shape[3]}; expected 1 to {limit}")
-    shape, v_shape, device = q.shape, v.shape, q.device
+        shapes.append(shape := x.shape)
+        if len(shape) != 4:
+            raise ValueError(f"{name} has shape {list(shape)}; expected four axes, {axes.format(width)}")
+        if not 1 <= shape[3] <= limit:
+            raise ValueError(f"{name} has head size {width} = {shape[3]}; expected 1 to {limit}")
+    (shape, k_shape, v_shape), device = shapes, q.device
     time, head = (2, 1) if head_first else (1, 2)
-    H, HV = k.shape[head], v_shape[head]
+    H, HV = k_shape[head], v_shape[head]
     if shape[head] == 0:
         raise ValueError(f"q has shape {list(shape)}; expected {axes.format('K')} with at least one head")
-    if k.shape != shape and (more_heads != "q" or H == 0 or shape[head] % H or k.shape != (*shape[:2], H, shape[3])):
+    if k_shape != shape and (more_heads != "q" or H == 0 or shape[head] % H or k_shape != (*shape[:2], H, shape[3])):
         fewer = ", or that with a divisor of its heads" if more_heads == "q" else ""
         raise ValueError(f"k has shape {list(k.shape)}; expected that of q, {axes.format('K')} = {list(shape)}{fewer}")
     if v_shape[0] != shape[0] or v_shape[time] != shape[time] or HV == 0 or (HV % H if more_heads == "v" else HV != H):
@@ -71,12 +73,12 @@ def qkv(
             f"v has shape {list(v_shape)}; expected {axes.format('V')} with k's B = {shape[0]} and "
             f"T = {shape[time]}, and {heads}"
         )
-    kind = device.type
-    if q.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+    kind, dtype = device.type, q.dtype
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     for name, x in (("k", k), ("v", v)):
-        if x.dtype != q.dtype and {q.dtype, k.dtype, v.dtype} not in MIXED:
+        if x.dtype != dtype and {q.dtype, k.dtype, v.dtype} not in MIXED:
             raise TypeError(f"{name} has dtype {x.dtype}; expected {q.dtype}, that of q, or float32 beside 16 bits")
         if x.device != device:
             raise ValueError(f"{name} is on {x.device}; expected {device}, where q is")
@@ -121,12 +123,12 @@ def _offset_values(x: Tensor, host: Tensor, name: str, T: int) -> Tensor:
 
 def offsets(cu_seqlens: Tensor | None, cu_seqlens_cpu: Tensor | None, q: Tensor, name: str = "q") -> Tensor | None:
     """Check a packing of `q`, and its values where they are on the host."""
-    B, T = q.shape[:2]
     if cu_seqlens is None:
         if cu_seqlens_cpu is not None:
             raise ValueError("cu_seqlens_cpu came without cu_seqlens; expected both, or cu_seqlens alone")
         return None
     offset_tensor("cu_seqlens", cu_seqlens, q.device)
+    B, T = q.shape[:2]
     if B != 1:
         raise ValueError(f"{name} has batch size {B}; expected 1 with cu_seqlens, the sequences laid end to end")
     if cu_seqlens_cpu is not None:
@@ -146,10 +148,11 @@ def extras_fit(extras: dict[str, Any], variant: Variant, q: Tensor, k: Tensor, v
     """The inputs besides `q`, `k` and `v`."""
     (B, T, H, K), (_, _, heads, V), device = k.shape, (q if variant.more_heads == "q" else v).shape, q.device
     for name, x in extras.items():
-        kind = variant.inputs[name]
-        rows = B, T, H if kind.heads_of_k else heads
-        shape = {"[H]": (heads,), "[B, T, H]": rows, "[B, T, H, K]": (*rows, K), "[B, T, H, V]": (*rows, V)}[kind.axes]
-        tensor(name, x, kind.axes + " with the heads of k" if kind.heads_of_k else kind.axes, shape, device)
+        axes, of_k = (kind := variant.inputs[name]).axes, kind.heads_of_k
+        shape: tuple[int, ...] = (heads,) if axes == "[H]" else (B, T, H if of_k else heads)
+        if axes in ("[B, T, H, K]", "[B, T, H, V]"):
+            shape += (K if axes == "[B, T, H, K]" else V,)
+        tensor(name, x, axes + " with the heads of k" if of_k else axes, shape, device)
 
 
 def state(x: Any, variant: Variant, q: Tensor, v: Tensor, cu_seqlens: Tensor | None, asked: Asked = PLAIN) -> Tensor:
@@ -197,7 +200,8 @@ def call(
     """Check all that a public function was given. `extras` has some of the variant's inputs, and `flags` the bools."""
     check_backend(backend)
     for name, value in flags.items():
-        flag(name, value)
+        if type(value) is not bool:
+            flag(name, value)
     q, k, v = qkv(q, k, v, variant.limits, flags.get("head_first", False), variant.more_heads)
     scale, cu_seqlens = scale_of(scale, q.shape[3]), offsets(cu_seqlens, cu_seqlens_cpu, q)
     if extras:

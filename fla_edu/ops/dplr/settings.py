@@ -1,4 +1,4 @@
-"""Launch settings. They follow the compiler's reports of spills and shared memory, and have not been timed."""
+"""Launch settings. Hopper's for bfloat16 were timed on an H200, and the others follow the compiler's reports."""
 
 import torch
 
@@ -12,7 +12,8 @@ from fla_edu.runtime.hardware import Card
 def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     """An interval is one chunk. Every `BK` must divide that of the scans, as prepared tiles are read without masks.
 
-    A chunk has 32 tokens: a turn of the scan loads nine tiles, and the gradients hold two `[CHUNK, CHUNK]` ones.
+    A chunk has 32 tokens: a turn of the scan loads nine tiles, and the gradients hold two `[CHUNK, CHUNK]` ones. With
+    64, the gradients take twice as long.
     """
     if working_dtype(dtype, K) == torch.float32:
         BK = tile_for(K, 16, 256)
@@ -29,7 +30,7 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
         interval=32,
         prepare=Tiles(BK=32, BV=0, warps=2, stages=1),  # one warp or four take 1.7 to 2 times as long
         scan=Tiles(BK=BK, BV=BV, warps=max(4, BV // 16), stages=3 if card.is_hopper and K <= 128 else 1),
-        gradients=Tiles(BK=64, BV=64, warps=4, stages=2),
+        gradients=Tiles(BK=64, BV=128, warps=4, stages=2),
     )
 
 
