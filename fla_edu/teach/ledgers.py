@@ -188,8 +188,8 @@ def ledgers(
         ends += widths
     axes.bar_label(drawn, [f"{end:.1f}" if end else "out of memory" for end in ends.tolist()], padding=3)
     axes.set(xlabel="forward and backward, ms", xlim=(0, 1.1 * ends.max().item()), ylim=(len(bars) - 0.5, -0.5))
-    title = "Floors on an H100" + (f", but the time of the {' and '.join(measured)}" if measured else "")
-    title += f".\nTimed on: {card}" if card else ""
+    title = "Counted: floors on an H100" + (f", with the {' and '.join(measured)} as measured" if measured else "")
+    title += f".\nTimed: {card}" if card else ""
     axes.set_title(title, fontsize=11, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
