@@ -1,5 +1,6 @@
 """Replayed launches give what the host code would have."""
 
+import collections
 import weakref
 from unittest import mock
 
@@ -51,6 +52,23 @@ def test_a_compiled_kernel_is_replayed_with_addresses_and_plain_tuples():
     outputs = [function(x) for x in inputs]
     want = [((x.data_ptr(), *view(x, 1)[1:]), y.data_ptr(), 7) for x, y in zip(inputs, outputs, strict=True)]
     assert seen == [want[2], want[2], want[3], want[3]] and type(seen[0][0]) is tuple
+
+
+@pytest.mark.parametrize("bare", [True, False])
+@pytest.mark.parametrize("shape", [(), (0,), torch.Size([2, 3])], ids=str)
+def test_a_record_without_tensors_and_an_allocation_of_any_shape(bare, shape):
+    seen, record = [], collections.namedtuple("Record", "inner number")
+    plan = record(record((), 1), 2)
+
+    def body(x):
+        if (recording := replay.current.get()) is not None:
+            recording.add(seen.append, (plan,), None, bare)
+        return replay.empty(x, shape, torch.int8)
+
+    function = replay.replayed(body)
+    *_, y = [function(torch.ones(1)) for _ in range(3)]
+    assert (y.shape, y.dtype) == (shape, torch.int8)
+    assert seen == [plan] and type(seen[0]) is type(seen[0][0]) is (tuple if bare else record)
 
 
 @pytest.mark.gpu

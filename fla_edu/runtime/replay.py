@@ -38,11 +38,23 @@ SCALARS = {bool, int, float, str}
 NO_TENSORS = SCALARS | {type(None), frozenset}
 
 
+def _holds_a_tensor(value: Any) -> bool:
+    return any(map(_holds_a_tensor, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+
+
+def _without_names(value: Any) -> Any:
+    return tuple(map(_without_names, value)) if isinstance(value, tuple) else value
+
+
+def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
 class Recording(TorchFunctionMode):
     """Writes a call down as the source of a function, in which tensors are `t0, t1, ...` and all else is a constant:
 
         def play(t0, t1):
-            t2 = c0(t1, c1)                                           # an allocation
+            t2 = t1.new_empty(8, 64, dtype=c1)                        # an allocation
             c2(((a0 := t0.data_ptr()), c3), (a2 := t2.data_ptr()))    # a launch
             c4(a2, c5)                                                # and another
             return (t2, c6)
@@ -79,13 +91,15 @@ class Recording(TorchFunctionMode):
             name = self.names.get(value, "t0")
             self.last_use[name] = len(self.lines)
             return self.address(name) if bare else name
-        if isinstance(value, tuple):
-            members = f"({''.join(self.expression(member, bare) + ', ' for member in value)})"
-            named = hasattr(value, "_fields") and not bare
+        if isinstance(value, tuple) and _holds_a_tensor(value):
+            members, named = self.members(value, bare), hasattr(value, "_fields") and not bare
             return f"new({self.expression(type(value))}, {members})" if named else members
         name = f"c{len(self.constants)}"
-        self.constants[name] = value
+        self.constants[name] = _without_names(value) if bare else value
         return name
+
+    def members(self, values: tuple[Any, ...], bare: bool) -> str:
+        return f"({''.join(self.expression(value, bare) + ', ' for value in values)})"
 
     def address(self, tensor: str) -> str:
         name = f"a{tensor[1:]}"
@@ -97,7 +111,12 @@ class Recording(TorchFunctionMode):
     def add(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], result: Tensor | None, bare: bool = False
     ) -> None:
-        line = self.expression(function) + self.expression(arguments, bare)
+        if function is _allocate:  # most lines are these, and with their sizes spelt out they take a third less
+            like, shape, dtype = arguments
+            sizes = ", ".join(str(int(size)) for size in shape) or "()"
+            line = f"{self.expression(like)}.new_empty({sizes}, dtype={self.expression(dtype)})"
+        else:
+            line = self.expression(function) + self.members(arguments, bare)
         if result is not None:
             self.names[result] = next(self.unused)
             line = f"{self.names[result]} = {line}"
@@ -252,9 +271,7 @@ def shortcut(function: Function, when: Callable[..., bool]) -> Function:
     return cast(Function, functools.wraps(function)(call)) if ENABLED else function
 
 
-@recorded
-def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
+empty = recorded(_allocate)
 
 
 @recorded
