@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from offline import compiling
+from offline import needed
 from support import (
     DEVICE,
     SMALL,
@@ -159,9 +159,9 @@ def test_new_sizes_compile_nothing(op, packed, monkeypatch):
     def binaries(B, T):
         B, offsets = (1, (*range(B), T)) if packed and op.packs else (B, None)
         shape = inputs.Shape(B, T, 1, 24, 24, offsets=offsets)
-        with compiling(90) as compiled:
+        with needed(90) as names:
             everything(op, inputs.draw(op, shape, torch.bfloat16, "cpu"), "triton", **shape.cu_seqlens("cpu"))
-        return {binary.hash for binary in compiled}
+        return names
 
     known = binaries(2, 3) | binaries(30 if packed else 300, 1024)
     assert known

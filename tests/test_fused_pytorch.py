@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from offline import compiling
+from offline import needed
 from support import DEVICE, assert_close, assert_same, backends, recording, running_on
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
@@ -131,9 +131,9 @@ def test_new_sizes_compile_nothing(name, monkeypatch):
 
     def binaries(B, T):
         x = draw(name, 1 if name == "step" else T, B, 24, torch.bfloat16, "cpu")
-        with compiling(90) as compiled:
+        with needed(90) as names:
             run(x) if name == "step" else everything(run, x)
-        return {binary.hash for binary in compiled}
+        return names
 
     known = binaries(2, 1) | binaries(3, 1024)
     assert known

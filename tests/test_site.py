@@ -164,6 +164,7 @@ def test_from_an_operator_to_its_figures(page, address):
     page.set_viewport_size({"width": 1280, "height": 800})
     page.goto(address + "variants/")
     page.locator("tr", has_text="chunk_kda").get_by_text("training").click()
+    page.wait_for_url(re.compile("benchmarks"))  # until it has loaded, the last table is another
     table, menus = page.locator(".figures.long").last, page.locator(".choices").last
     column = "n => [...new Set([...n.querySelectorAll('tbody tr:not([hidden])')].map(r => r.cells[%d].innerText))]"
     assert table.evaluate(column % 0) == ["kda"] and len(table.evaluate(column % 1)) > 3
