@@ -25,7 +25,9 @@ TENSOR_MEMORY = 512  # columns
 
 
 def all_kernels():
-    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(ops.__path__, "fla_edu.ops.")]
+    """But for Hopper's own, which `test_hopper.py` compiles."""
+    names = [m.name for m in pkgutil.walk_packages(ops.__path__, "fla_edu.ops.") if ".hopper" not in m.name]
+    modules = list(map(importlib.import_module, names))
     modules.append(reuse_kernels)
     compiled = {name for module in modules for name, x in vars(module).items() if isinstance(x, triton.JITFunction)}
     return {name for name in compiled if name.endswith("_kernel")}
@@ -89,7 +91,7 @@ SLOW_TO_COMPILE += ["oja_l2", "oja_l2_decode", "dplr", "dplr_decode", "path"]
 
 # Each target takes minutes, so the two Tritons of `make test-full` share them out. Both compile Hopper's bfloat16.
 # sm_86 and sm_120 have the same settings and the least shared memory. The rest is left to `make test-cards`.
-OLDEST = [(90, torch.bfloat16), (90, torch.float16), (86, torch.bfloat16)]
+OLDEST = [(90, torch.bfloat16), (86, torch.bfloat16)]
 NEWEST = [(90, torch.bfloat16), (100, torch.bfloat16), (120, torch.float32)]
 RAW = (86, torch.bfloat16) if triton.__version__ == "3.6.0" else (90, torch.bfloat16)  # this one takes raw gates
 

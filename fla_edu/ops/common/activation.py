@@ -70,7 +70,7 @@ def z_and_rate(
     gate: Gate, raw: tl.tensor, head: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`raw + dt_bias` and `exp(A_log)`, in float32. Both are fetched before anything is widened: see `fetch_row`."""
-    A_log = tl.zeros((), tl.float32) if gate.A_log is None else tl.load(gate.A_log + head)
+    A_log = tl.cast(0.0, tl.float32) if gate.A_log is None else tl.load(gate.A_log + head)
     if gate.dt_bias is not None:
         dt_bias = tl.load(gate.dt_bias + head * WIDTH + channels, channels < WIDTH, other=0.0)
         raw = raw.to(tl.float32) + dt_bias.to(tl.float32)

@@ -18,6 +18,7 @@ from fla_edu.ops.common.sizes import empty_states, state_dtype
 from fla_edu.ops.common.stateful import Stateful
 from fla_edu.ops.common.torch_loop import Loop, OneChunk
 from fla_edu.ops.delta import naive
+from fla_edu.ops.delta.hopper.choice import declines
 from fla_edu.ops.delta.records import Inputs, Options, Saved
 from fla_edu.ops.variants import DELTA, GATED_DELTA, Variant
 from fla_edu.runtime.backend import Backend
@@ -242,7 +243,10 @@ def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
         from fla_edu.ops.delta.decode import decode
 
         return decode(x, options)
-    from fla_edu.ops.delta.forward import forward
+    if declines(x):
+        from fla_edu.ops.delta.forward import forward
+    else:
+        from fla_edu.ops.delta.hopper.forward import forward
 
     return forward(x, options, mode)
 
@@ -256,7 +260,10 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
         return Inputs(
             q=dq, k=dk, v=dv, g=dg, beta=dbeta, A_log=dA_log, dt_bias=ddt_bias, initial=dinitial, cu_seqlens=None
         )
-    from fla_edu.ops.delta.backward import backward
+    if saved.states is None:
+        from fla_edu.ops.delta.backward import backward
+    else:
+        from fla_edu.ops.delta.hopper.backward import backward
 
     return backward(x, options, saved, upstream, mode)
 
@@ -265,7 +272,10 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     o, final = x.v.new_empty(x.v.shape), empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
-    from fla_edu.ops.delta.forward import empty_saved
+    if declines(x):
+        from fla_edu.ops.delta.forward import empty_saved
+    else:
+        from fla_edu.ops.delta.hopper.forward import empty_saved
 
     return Results(o=o, final=final, saved=empty_saved(x, options, mode))
 

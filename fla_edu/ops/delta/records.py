@@ -1,6 +1,6 @@
 """What passes between `api.py` and the kernels' host code."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,16 +33,17 @@ class Options(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The members of `Cuts` and of `Prepared`.
+    """The portable kernels save the members of `Cuts` and of `Prepared`, and Hopper's the transitions and `states`.
 
     With heads of 128, the inverses and scores together are the size of `q`. Finding them again in the backward would
     make a training call a tenth slower.
     """
 
-    carries: Tensor
     transitions: Tensor
-    weights: Tensor
-    across: Tensor
-    norms: Tensor | None
-    inverses: Tensor
-    scores: Tensor
+    carries: Any = None
+    weights: Any = None
+    across: Any = None
+    norms: Any = None
+    inverses: Any = None
+    scores: Any = None
+    states: Any = None

@@ -93,21 +93,32 @@ def combine_kernel(
         tl.debug_barrier()  # the next turn reads this, in other threads
 
 
+def heads_to_split(call: Call) -> int | None:
+    """For the grids of the split, or None to skip it. Empty grids only compile, for a smaller batch of this length."""
+    if call.cuts:
+        return call.H
+    return 0 if policy.is_long(call.T, call.card) else None
+
+
+def combine(call: Call, heads: int, cuts: Cuts, *, reverse: bool) -> None:
+    pieces, BK = call.pieces, call.settings.scan.BK
+    launch(
+        combine_kernel, pieces.N * heads * cdiv(call.V, COMBINED_VALUES), call.device, cuts.carries, cuts.transitions,
+        pieces.cu_seqlens, pieces.T, pieces.segments, pieces.length, call.H, call.K, call.V, BK, COMBINED_VALUES,
+        min(BK, TRANSITION_ENTRIES // BK), reverse, num_warps=8, num_stages=1,
+    )
+
+
 def _fill(call: Call, loop: Any, job: Job, transitions: Tensor) -> None:
-    if not call.cuts and not policy.is_long(call.T, call.card):
+    if (heads := heads_to_split(call)) is None:
         return
-    heads = call.H if call.cuts else 0  # empty grids only compile the kernels, for a smaller batch of this length
     tiles, pieces, reverse = call.settings.scan, call.pieces, job.REVERSE.value
     columns = call.value_tiles if reverse else call.value_tiles + cdiv(call.K, tiles.BV)
     launch(
         summarise_kernel, pieces.slots * heads * columns, call.device, job, transitions, *pieces, call.H,
         call.plan(tiles), loop, columns, **tiles.options,
     )
-    launch(
-        combine_kernel, pieces.N * heads * cdiv(call.V, COMBINED_VALUES), call.device, job.carries, transitions,
-        pieces.cu_seqlens, pieces.T, pieces.segments, pieces.length, call.H, call.K, call.V, tiles.BK, COMBINED_VALUES,
-        min(tiles.BK, TRANSITION_ENTRIES // tiles.BK), reverse, num_warps=8, num_stages=1,
-    )
+    combine(call, heads, Cuts(carries=job.carries, transitions=transitions), reverse=reverse)
 
 
 def empty_cuts(call: Call) -> Cuts:

@@ -1,0 +1,256 @@
+"""The backward pass as one kernel, from the last chunk to the first. The numbered steps are those of `naive.py`.
+
+    mover    | q, k 0 | S, v, do 0 | q, k 1 |                | dv, dq 0; S, v, do 1 | dk, dg 0; q, k 2 |
+                      \\ loaded     \\ fetched                 / used                 / done
+    solver            |   X, P 0   |        | P 1, X 1 ...   | ... X 1 |
+                                   \\ solved
+    scanner                        | u 0 | scan 0 |   dq 0   |         dk 0         | u 1 | scan 1 | ...
+
+The forward saved the state before each chunk, and nothing else that is large. `u`, `dS` and the gradients of the
+scores never leave the multiprocessor. That fills its shared memory, so only `q` and `k` have room for two chunks.
+The scanner does all that needs `S`, `dv` and `do` early, and the next ones arrive while it does the rest.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_edu.ops.common.activation import activated_backward, new_dparameters, parameter_gradients
+from fla_edu.ops.common.gates import FLOOR
+from fla_edu.ops.common.pieces import VARYING, add_partials
+from fla_edu.ops.common.tiles import Buffer, Constant, View, fetch_tokens, head_of, view
+from fla_edu.ops.common.wy import nonzero
+from fla_edu.ops.delta.hopper import settings
+from fla_edu.ops.delta.hopper.gradients import (
+    DV_V,
+    GUESSES,
+    LEAVING,
+    NET,
+    SUMS,
+    Room,
+    gradients,
+    row_sums,
+    scan_back,
+    sums,
+    update_again,
+)
+from fla_edu.ops.delta.hopper.machine import CHUNK, publish, send, signals, stage_of, tiles, vectors, wait_for
+from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, fetch, land, rows_of, size_of, whole_rows
+from fla_edu.ops.delta.hopper.solver import Keys, solver
+from fla_edu.ops.delta.hopper.states import Ends, entering, leave, own, saved_state
+from fla_edu.ops.delta.hopper.weights import BETA, TOKENS, across, new_weights, vector
+from fla_edu.ops.delta.records import Inputs, Options, Saved
+from fla_edu.ops.engine.gather import gather
+from fla_edu.ops.engine.split import Cuts, combine, heads_to_split
+from fla_edu.ops.engine.states import load_state
+from fla_edu.runtime.gluon import async_load, gl, jit
+from fla_edu.runtime.launch import constant, launch
+from fla_edu.runtime.operator import Mode, Upstream
+from fla_edu.runtime.replay import contiguous, empty, replayed
+
+LINES = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [1, 4], [1, 0]))  # neighbours go down a saved state's columns
+
+
+class Later(NamedTuple):
+    """What the backward reads besides the `Given`."""
+
+    do: View
+    initial: Buffer  # [N, H, K, V], or None
+    dfinal: Buffer
+    states: Buffer  # from the forward
+    GRADIENTS: Constant  # or else the launch only summarises
+
+
+class Found(NamedTuple):
+    """Room for the gradients. All but `dv` are sums over the values, and have a share for each head and tile."""
+
+    dq: View
+    dk: View
+    dv: View
+    dg: Buffer
+    dbeta: Buffer
+    dparameters: Buffer
+    TILES: Constant
+
+
+@jit
+def unrounded_passing(x: Given, later: Later, owned: Owned) -> tl.tensor:
+    """`<S, dS>` for a chunk that is a whole sequence, from the caller's float32 states. It is then most of `dg`."""
+    LAYOUT: gl.constexpr = whole_rows(x.K)
+    values, total = owned.tile * x.K + gl.arange(0, x.K, gl.SliceLayout(0, LAYOUT)), 0.0
+    index = owned.piece.sequence * owned.H + owned.head
+    for first in range(0, x.K, 8):
+        keys = first + gl.arange(0, 8, gl.SliceLayout(1, LAYOUT))
+        state = load_state(later.initial, index, keys, values, x.K, x.V, False)
+        total += gl.sum(row_sums(state, load_state(later.dfinal, index, keys, values, x.K, x.V, False)), 0)
+    return total
+
+
+@jit
+def deliver_gates(
+    x: Given, later: Later, found: Found, keys: Keys, room: Room, owned: Owned, n: tl.tensor, turn: tl.tensor,
+    T: tl.tensor,
+) -> None:
+    """The last of steps 7 and 8, from the scanner's sums over the channels."""
+    batch, head, rows = owned.piece.batch, owned.head, rows_of(owned, n, TOKENS)
+    at = ((batch.to(gl.int64) * T + rows.start + rows.t) * owned.H + head) * found.TILES + owned.tile
+    real = rows.t < rows.size
+
+    # 7. The step size: `dv . (v - guess)` is `beta * dbeta`.
+    dbeta = sums(room, turn, DV_V).load(TOKENS) + sums(room, turn, GUESSES).load(TOKENS)
+    dbeta /= nonzero(vector(keys.weights, turn, BETA).load(TOKENS))
+    if x.beta.RAW:
+        raw = fetch_tokens(x.beta.given, batch, head, rows)
+        dbeta = activated_backward(x.beta, raw, dbeta, real, head, 0, 1, None, 0)
+    gl.store(found.dbeta + at, dbeta.to(found.dbeta.dtype.element_ty), real)
+
+    # 8. The gates: the paths that pass and that leave; then, going back, add those that end and drop those that start.
+    if x.g.given is not None:
+        g = fetch_tokens(x.g.given, batch, head, rows)
+        passing = gl.sum(stage_of(room.passing, turn).load(gl.BlockedLayout([x.K // 32], [32], [4], [0])), 0)
+        if later.initial is not None and later.dfinal is not None:
+            if rows.size == owned.piece.sequence_end - owned.piece.sequence_start:
+                passing = unrounded_passing(x, later, owned)
+        dg = across(keys.weights, turn) * passing + gl.sum(sums(room, turn, LEAVING).load(TOKENS), 0)
+        dg += tl.cumsum(sums(room, turn, NET).load(TOKENS), 0, reverse=True)
+        if x.g.RAW:
+            share = (owned.index + n * owned.H) * found.TILES + owned.tile
+            dg = activated_backward(x.g, g, dg, real, head, 0, 1, found.dparameters, share)
+        else:
+            dg = gl.where(g < FLOOR, 0.0, dg)
+        gl.store(found.dg + at, dg.to(found.dg.dtype.element_ty), real)
+
+
+@jit
+def mover(
+    x: Given, later: Later, found: Found, keys: Keys, room: Room, owned: Owned, scale: tl.tensor, T: tl.tensor
+) -> None:
+    """In each turn it sees the last turn's chunk out, and brings this turn's values and the next one's keys."""
+    batch, head, column = owned.piece.batch, owned.head, owned.tile * x.K
+    for turn in tl.range(-1, owned.chunks + 1, disable_licm=True):
+        n = owned.chunks - 1 - turn
+        arriving = (turn >= 0) & (n >= 0)
+        if turn > 0:
+            wait_for(room.used, turn - 1)
+        if later.GRADIENTS:
+            share = head * found.TILES + owned.tile
+            if arriving:
+                async_load(room.stateT, saved_state(later.states, owned, n, x.K, x.V, LINES))
+            if turn > 0:
+                deliver(room.v, head_of(found.dv, batch, head), owned, n + 1, column, x.V)
+                deliver(room.do, head_of(found.dq, batch, share), owned, n + 1, 0, x.K)
+        if arriving:
+            fetch(room.do, head_of(later.do, batch, head), owned, n, column, x.V, x.ALIGNED)
+            if later.GRADIENTS:
+                fetch(room.v, head_of(x.v, batch, head), owned, n, column, x.V, x.ALIGNED)
+            land()
+            send(room.fetched, turn)
+        if turn > 0:
+            wait_for(room.done, turn - 1)
+            if later.GRADIENTS:
+                deliver(stage_of(keys.k, turn - 1), head_of(found.dk, batch, share), owned, n + 1, 0, x.K)
+                deliver_gates(x, later, found, keys, room, owned, n + 1, turn - 1, T)
+        if n > 0:
+            bring_keys(x, keys, owned, n - 1, turn + 1, scale, True)
+
+
+@jit
+def scanner(
+    keys: Keys, room: Room, ends: Ends, owned: Owned, scale: tl.tensor, V: gl.constexpr, NORMALISE: gl.constexpr,
+    GATED: gl.constexpr,
+) -> None:
+    K: gl.constexpr = keys.k.shape[2]
+    dstateT = entering(ends, owned, K, V)
+    for turn in tl.range(owned.chunks, disable_licm=True):
+        room.dstateT.store(dstateT.to(room.dstateT.dtype))
+        publish()
+        wait_for(keys.loaded, turn)
+        wait_for(room.fetched, turn)
+        if not ends.SUMMARISE:
+            update_again(keys, room, dstateT, turn, GATED)
+        dstateT = scan_back(keys, room, dstateT, turn, not ends.SUMMARISE)
+        if ends.SUMMARISE:
+            send(room.used, turn)
+        else:
+            gradients(keys, room, turn, size_of(owned, owned.chunks - 1 - turn), scale, NORMALISE, GATED)
+        send(room.done, turn)
+    leave(ends, owned, dstateT, K, V)
+
+
+@jit(do_not_specialize=VARYING)
+def hopper_backward_kernel(
+    x: Given, ends: Ends, later: Later, found: Found, scale: tl.tensor, cu_seqlens: tl.tensor,
+    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
+) -> None:
+    """Every gradient of a piece. The grid is (piece, head, tile of the values). Lessons 07 and 18."""
+    DTYPE: gl.constexpr = x.k.data.dtype.element_ty
+    owned, needed = own(x, ends, cu_seqlens, T, N, segments, length, H)
+    if needed:
+        keys = Keys(
+            q=tiles(2, CHUNK, x.K, DTYPE), k=tiles(2, CHUNK, x.K, DTYPE), weights=new_weights(2), loaded=signals(2),
+            inverses=tiles(1, CHUNK, CHUNK, gl.float16), scores=tiles(2, CHUNK, CHUNK, DTYPE), solved=signals(1),
+        )
+        room = Room(
+            stateT=tiles(1, x.K, x.K, DTYPE).index(0), v=tiles(1, CHUNK, x.K, DTYPE).index(0),
+            do=tiles(1, CHUNK, x.K, DTYPE).index(0), fetched=signals(1), used=signals(1),
+            dstateT=tiles(1, x.K, x.K, DTYPE).index(0), u=tiles(1, CHUNK, x.K, DTYPE).index(0),
+            dqk=tiles(1, CHUNK, CHUNK, DTYPE).index(0), dkk=tiles(1, CHUNK, CHUNK, DTYPE).index(0),
+            sums=vectors(2 * SUMS, CHUNK), passing=vectors(2, x.K), done=signals(2),
+        )
+        gl.warp_specialize(
+            [
+                (mover, (x, later, found, keys, room, owned, scale, T)),
+                (solver, (keys, room.used, owned.chunks, scale, True)),
+                (scanner, (keys, room, ends, owned, scale, x.V, x.NORMALISE, x.g.given is not None)),
+            ],
+            [4, x.K // 16],
+            [teams.SOLVER, teams.SCANNER],
+        )
+
+
+@replayed
+def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
+    call, initial, dfinal = settings.call_for(x, mode.precision), contiguous(x.initial), contiguous(upstream.dfinal)
+    H, K, V, do = call.H, call.K, call.V, call.view(upstream.do)
+    given, chosen, shares = settings.given(call, x, options, do), settings.BACKWARD[K], H * call.value_tiles
+    carries = empty(x.v, (call.cuts, H, K, V), torch.float32)
+
+    def run(heads: int, final: Tensor | None = None, found: Found | None = None) -> None:
+        ends = Ends(
+            initial=dfinal, carries=carries, final=final, transitions=None, SUMMARISE=constant(found is None),
+            REVERSE=constant(True),
+        )
+        later = Later(do=do, initial=initial, dfinal=dfinal, states=saved.states, GRADIENTS=constant(bool(found)))
+        launch(
+            hopper_backward_kernel, call.pieces.slots * heads * call.value_tiles, call.device, given, ends, later,
+            found, options.scale, *call.pieces, H, chosen.teams, **chosen.options,
+        )
+
+    def like(gate: Tensor) -> Tensor:
+        return call.per_token(gate.dtype if shares == H else torch.float32, shares)  # shares are not rounded
+
+    if (heads := heads_to_split(call)) is not None:  # `dS` at every cut of a long sequence
+        run(heads)
+        combine(call, heads, Cuts(carries=carries, transitions=saved.transitions), reverse=True)
+
+    found = Found(
+        dq=view(call.per_token(x.q.dtype, shares, K), shares), dk=view(call.per_token(x.k.dtype, shares, K), shares),
+        dv=call.view(call.per_token(x.v.dtype, H, V)), dg=None if x.g is None else like(x.g), dbeta=like(x.beta),
+        dparameters=new_dparameters(given.g, call.chunks.slots, H, call.value_tiles), TILES=constant(call.value_tiles),
+    )
+    dinitial = None if x.initial is None else empty(x.v, (call.pieces.N, H, K, V), torch.float32)
+    run(H, dinitial, found)
+    dA_log, ddt_bias = parameter_gradients(found.dparameters, x.A_log, x.dt_bias)  # only a raw gate has them
+    return Inputs(
+        q=gather(call, x.q, found.dq.data),
+        k=gather(call, x.k, found.dk.data),
+        v=found.dv.data,
+        g=None if x.g is None else add_partials(found.dg, H, x.g.dtype),
+        beta=add_partials(found.dbeta, H, x.beta.dtype),
+        A_log=dA_log,
+        dt_bias=ddt_bias,
+        initial=dinitial,
+        cu_seqlens=None,
+    )

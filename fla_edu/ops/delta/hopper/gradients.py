@@ -1,0 +1,190 @@
+"""The backward's scanner, for one chunk: `update_again`, `scan_back` and `gradients`, in that order.
+
+The formulas are those of `reverse_loop` and `delta_gradients_kernel` in `delta/backward.py`. In the first two a warp
+has some of the values' channels, and in the last some of the keys'. Shared memory turns the tiles round in between.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fla_edu.ops.common.wy import nonzero
+from fla_edu.ops.delta.hopper.forward import aloneT_of
+from fla_edu.ops.delta.hopper.machine import (
+    CHUNK,
+    finish,
+    finish_with,
+    in_columns,
+    in_rows,
+    operand,
+    places,
+    publish,
+    send,
+    stage_of,
+    start,
+    start_adding,
+    transposed,
+    wait_for,
+)
+from fla_edu.ops.delta.hopper.solver import Keys, in_range
+from fla_edu.ops.delta.hopper.weights import (
+    BETA,
+    GUESSING,
+    K_NORM,
+    Q_NORM,
+    READING,
+    WRITING,
+    across,
+    by_column,
+    by_row,
+    decays,
+)
+from fla_edu.runtime.gluon import Shared, barrier, gl, jit
+
+# What the scanner adds up over the channels, for each token. A path leads from a write to a later read.
+DV_V = gl.constexpr(0)  # `dv . v`
+GUESSES = gl.constexpr(1)  # the paths that end in its guess
+NET = gl.constexpr(2)  # all that end at it, less those that start from its write
+LEAVING = gl.constexpr(3)  # those from its write that leave the chunk
+SUMS = gl.constexpr(4)
+
+
+class Room(NamedTuple):
+    """The backward's shared memory, besides its `Keys`."""
+
+    stateT: Shared
+    v: Shared  # and later `dv`
+    do: Shared  # and later `dq`
+    fetched: Shared  # the mover's signal that these three are there
+    used: Shared  # the scanner's, that it is done with them, and with the inverse
+    dstateT: Shared  # these four are the scanner's own
+    u: Shared
+    dqk: Shared
+    dkk: Shared
+    sums: Shared  # over the channels, for each token of two chunks
+    passing: Shared  # `<S, dS>`, for each of the values' channels
+    done: Shared  # the signal that these are there, and `dk` in the place of `k`
+
+
+@jit
+def sums(room: Room, n: tl.tensor, KIND: gl.constexpr) -> Shared:
+    return room.sums.index(n % 2 * SUMS + KIND)
+
+
+@jit
+def row_sums(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return gl.sum(a.to(gl.float32) * b.to(gl.float32), 1)
+
+
+@jit
+def update_again(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, GATED: gl.constexpr) -> None:
+    """3. `u`, from the saved state. While the tensor cores read that, its paths to the later `dstateT` are added up."""
+    K: gl.constexpr = keys.k.shape[2]
+    TILE: gl.constexpr = in_rows(K, CHUNK)
+    guessT = start(room.stateT, transposed(stage_of(keys.k, n)), TILE)
+    if GATED:
+        stage_of(room.passing, n).store(row_sums(room.stateT.load(in_rows(K, K)), dstateT))
+    aloneT, unit = in_range(aloneT_of(keys, n, room.v, finish(guessT), TILE), TILE)
+    wait_for(keys.solved, n)
+    uT = unit * finish_with(start(aloneT, transposed(stage_of(keys.inverses, n)), TILE), aloneT)
+    transposed(room.u).store(uT.to(room.u.dtype))
+
+
+@jit
+def scan_back(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, WANT_DV: gl.constexpr) -> tl.tensor:
+    """`dstateT` before the chunk, from that after it, which must be in the room too."""
+    K: gl.constexpr = keys.k.shape[2]
+    DTYPE: gl.constexpr = keys.k.dtype
+    STATE: gl.constexpr = in_rows(K, K)
+    TILE: gl.constexpr = in_rows(K, CHUNK)
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [K // 16, 1], [1, 0])
+    q, k, doT = stage_of(keys.q, n), stage_of(keys.k, n), transposed(room.do)
+
+    # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
+    duT = start(room.dstateT, transposed(k), TILE)
+    read = operand(by_column(keys.weights, n, READING, TILE) * doT.load(TILE), DTYPE, STATE)
+    dstateT *= across(keys.weights, n)
+    duT = by_column(keys.weights, n, WRITING, TILE) * finish(duT)
+    wait_for(keys.solved, n)
+    duT = start_adding(doT, stage_of(keys.scores, n), duT)
+    before = start_adding(read, q, dstateT)
+
+    # 6. Back through the inverse.
+    duT, unit = in_range(finish(duT, 1), TILE)
+    dstateT = finish_with(before, read)
+    daloneT = unit * finish_with(start(duT, stage_of(keys.inverses, n), TILE), duT)
+    dvT = nonzero(by_column(keys.weights, n, BETA, TILE)) * daloneT
+
+    # 7. The keys read the entering state too, for their guesses.
+    guessed = operand(-by_column(keys.weights, n, GUESSING, TILE) * dvT, DTYPE, STATE)
+    before = start_adding(guessed, k, dstateT)
+    if WANT_DV:
+        v = room.v.load(ROWS)
+        barrier()
+        transposed(room.v).store(dvT.to(DTYPE))
+        publish()
+        sums(room, n, DV_V).store(row_sums(room.v.load(ROWS), v))
+    return finish_with(before, guessed)
+
+
+@jit
+def through_the_norm(gradient: tl.tensor, x: tl.tensor, norm: tl.tensor) -> tl.tensor:
+    """Take out what only stretches a row. As in `engine/gather.py`, the gradient has its first `norm` already."""
+    return gradient - x.to(gl.float32) * (row_sums(x, gradient)[:, None] * norm * norm)
+
+
+@jit
+def gradients(
+    keys: Keys, room: Room, n: tl.tensor, size: tl.tensor, scale: tl.tensor, NORMALISE: gl.constexpr,
+    GATED: gl.constexpr,
+) -> None:
+    """`dq` and `dk`, and the sums from which the mover makes `dbeta` and `dg`."""
+    K: gl.constexpr = keys.k.shape[2]
+    DTYPE: gl.constexpr = keys.k.dtype
+    SQUARE: gl.constexpr = in_columns(K // 16, CHUNK)
+    WIDE: gl.constexpr = in_columns(K // 16, K)
+    q, k, dv, weights = stage_of(keys.q, n), stage_of(keys.k, n), room.v, keys.weights
+    i, j = places(SQUARE)
+
+    # 5, 7. The gradients of the scores. A query's score with its own key is kept apart, as `own`.
+    dqk, dkk = start(room.do, transposed(room.u), SQUARE), start(dv, transposed(room.u), SQUARE)
+    dq = start(room.do, room.stateT, WIDE)
+    mask = decays(weights, n, SQUARE)
+    dqk = finish(dqk, 2) * (scale * by_row(weights, n, Q_NORM, SQUARE)) * mask
+    dkk = finish(dkk, 1) * -by_row(weights, n, K_NORM, SQUARE) * mask
+    room.dqk.store(gl.where(i > j, dqk, 0.0).to(DTYPE))
+    room.dkk.store(gl.where(i > j, dkk, 0.0).to(DTYPE))
+    dk_guess = start(dv, room.stateT, WIDE)
+    own = gl.convert_layout(gl.sum(gl.where(i == j, dqk, 0.0), 1), gl.SliceLayout(1, WIDE))[:, None]
+    publish()
+
+    # 5, 7. The query and the key as readers.
+    dq = start_adding(room.dqk, k, finish(dq, 1) * by_row(weights, n, READING, WIDE))
+    dk_guess = start_adding(room.dkk, k, finish(dk_guess, 1) * -by_row(weights, n, GUESSING, WIDE))
+    dq = finish(dq, 1)
+    paths = row_sums(q.load(WIDE), dq)  # 8. those that end in each token's output
+    dq += own * k.load(WIDE)
+    if NORMALISE:
+        dq = through_the_norm(dq, q.load(WIDE), by_row(weights, n, Q_NORM, WIDE))
+    dk_guess = finish(dk_guess)
+    barrier()
+    room.do.store(dq.to(DTYPE))
+    send(room.used, n)
+    dk = start(room.u, room.dstateT, WIDE)
+    guesses = row_sums(k.load(WIDE), dk_guess)  # those that end in its guess
+    sums(room, n, GUESSES).store(guesses)
+
+    # 5, 7. The key as a writer: for later chunks, and for this one's queries and keys.
+    dk = finish(dk) * by_row(weights, n, WRITING, WIDE)
+    not_last = gl.arange(0, CHUNK, gl.SliceLayout(1, WIDE)) < size - 1  # the last token's paths would only cancel
+    if GATED:
+        sums(room, n, LEAVING).store(gl.where(not_last, row_sums(k.load(WIDE), dk), 0.0))
+    dk = finish(start_adding(transposed(room.dkk), k, start_adding(transposed(room.dqk), q, dk + dk_guess)))
+    if GATED:
+        starting = gl.where(not_last, row_sums(k.load(WIDE), dk) - guesses, 0.0)
+        sums(room, n, NET).store(paths + guesses - starting)
+    dk += own * q.load(WIDE)
+    if NORMALISE:
+        dk = through_the_norm(dk, k.load(WIDE), by_row(weights, n, K_NORM, WIDE))
+    barrier()
+    k.store(dk.to(DTYPE))

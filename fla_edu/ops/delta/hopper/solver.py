@@ -1,0 +1,139 @@
+"""The solver: the scores and the inverse of each chunk. They need no state, so it works a chunk ahead of the scanner.
+
+It has one long chain of small products, and so is what the forward waits for. The inverse is therefore found in two
+parts. Each warp inverts a diagonal block of 16 x 16 in its own registers, with no shared memory and no waiting for
+others. Then substitution by blocks fills in the rest, with products that are only 16 deep.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.delta.hopper.machine import (
+    CHUNK,
+    finish,
+    finish_with,
+    in_rows,
+    operand,
+    places,
+    publish,
+    send,
+    stage_of,
+    start,
+    start_adding,
+    transposed,
+    wait_for,
+)
+from fla_edu.ops.delta.hopper.weights import BETA, K_NORM, Q_NORM, by_row, decays
+from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
+
+SQUARE = gl.constexpr(in_rows(CHUNK.value, CHUNK.value))
+BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [4, 16, 16]: a block in each warp
+
+
+class Keys(NamedTuple):
+    """The part of shared memory that the forward and the backward have in common. Each member is a ring."""
+
+    q: Shared
+    k: Shared
+    weights: Shared
+    loaded: Shared  # the mover's signal that these three are there
+    inverses: Shared
+    scores: Shared
+    solved: Shared  # the solver's, for these two
+
+
+@jit
+def times_transposed(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b^T` in each warp. A result is laid out as `a` and `b` must be, so no entry leaves its thread."""
+    left = gl.convert_layout(a.to(gl.float16), gl.DotOperandLayout(0, BLOCKS, 2))
+    right = gl.convert_layout(b.to(gl.float16).permute((0, 2, 1)), gl.DotOperandLayout(1, BLOCKS, 2))
+    return hopper.mma_v2(left, right, total)
+
+
+@jit
+def in_the_diagonal_blocks() -> tl.tensor:
+    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, SQUARE)), gl.arange(0, CHUNK, gl.SliceLayout(0, SQUARE))
+    return (i // 16)[:, None] == (j // 16)[None, :]
+
+
+@jit
+def invert_blocks(minus_A: tl.tensor) -> tl.tensor:
+    """Invert a tile's diagonal blocks, by `wy.invert`'s doubling. The rest must be zeros, and comes back as copies."""
+    blocks = gl.convert_layout(gl.sum(minus_A.reshape([4, 16, 4, 16]), 2), BLOCKS)
+    i = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, BLOCKS)))[None, :, None]
+    j = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(1, BLOCKS)))[None, None, :]
+    zeros = gl.full([4, 16, 16], 0.0, gl.float32, BLOCKS)
+    identity, blocks = gl.where(i == j, 1.0, zeros), gl.where(i > j, blocks, 0.0)
+    blocksT = times_transposed(identity, blocks, zeros)
+    X, XT = gl.where(i ^ j == 1, blocks, identity), gl.where(i ^ j == 1, blocksT, identity)
+    for level in gl.static_range(1, 4):
+        left = gl.where((i ^ j) >> level == 1, times_transposed(X, blocksT, zeros), 0.0)
+        X, XT = times_transposed(left, XT, X), times_transposed(XT, left, XT)
+    twice = gl.join(X, X)
+    side_by_side = gl.join(twice, twice).permute((0, 1, 3, 4, 2)).reshape([CHUNK, CHUNK])
+    return gl.convert_layout(side_by_side, SQUARE)
+
+
+@jit
+def block_column(X: tl.tensor, WHICH: gl.constexpr) -> tl.tensor:
+    """`X[:, 16 * WHICH : 16 * WHICH + 16]`."""
+    halves = gl.split(X.reshape([CHUNK, 2, 32]).permute((0, 2, 1)))
+    return gl.split(halves[WHICH // 2].reshape([CHUNK, 2, 16]).permute((0, 2, 1)))[WHICH % 2]
+
+
+@jit
+def complete_inverse(D: tl.tensor, below: tl.tensor, tile: Shared) -> None:
+    """Leave `X` in `tile`, given `D`, its diagonal blocks, and the blocks of `-A` that are `below` those.
+
+    `X = D + X R` for `R = below @ D`. The last block column of `X` is that of `D`, and each then gives those before it.
+    """
+    tile.store(D)
+    publish()
+    R = finish_with(start(below, tile, SQUARE), below)
+    barrier()
+    tile.store(R.to(gl.float16))
+    publish()
+    X = D.to(gl.float32)
+    for block in gl.static_range(3, 0, -1):
+        known = operand(block_column(X, block), gl.float16, SQUARE)
+        X = finish_with(start_adding(known, tile.slice(16 * block, 16), X), known)
+    barrier()
+    tile.store(X.to(gl.float16))
+
+
+@jit
+def solver(keys: Keys, used: Shared, chunks: tl.tensor, scale: tl.tensor, SCORES: gl.constexpr) -> None:
+    """`used` is the scanner's signal that it has no more need of a chunk's inverse."""
+    for n in tl.range(chunks, disable_licm=True):  # hoisted masks would spill
+        wait_for(keys.loaded, n)
+        q, k = stage_of(keys.q, n), stage_of(keys.k, n)
+
+        # 2, 4. The products of the keys with each other, and with the queries.
+        pairs = start(q if SCORES else k, transposed(k), SQUARE)
+        i, j = places(SQUARE)
+        mask = gl.where(i >= j, decays(keys.weights, n, SQUARE), 0.0)
+        if SCORES:
+            scores = (finish(pairs) * mask * (scale * by_row(keys.weights, n, Q_NORM, SQUARE))).to(keys.scores.dtype)
+            stage_of(keys.scores, n).store(scores)
+            pairs = start(k, transposed(k), SQUARE)
+        factor = -by_row(keys.weights, n, BETA, SQUARE) * by_row(keys.weights, n, K_NORM, SQUARE)
+        kk, inside = finish(pairs) * mask, in_the_diagonal_blocks()
+
+        # 2. The inverse. `-A` is `factor * kk`, below the diagonal.
+        below = operand(gl.where(inside, 0.0, factor) * kk, gl.float16, SQUARE)
+        D = gl.where(inside, invert_blocks(gl.where(inside, factor, 0.0) * kk), 0.0).to(gl.float16)
+        if n >= keys.inverses.shape[0]:
+            wait_for(used, n - keys.inverses.shape[0])
+        complete_inverse(D, below, stage_of(keys.inverses, n))
+        hopper.fence_async_shared()
+        send(keys.solved, n)
+
+
+@jit
+def in_range(xT: tl.tensor, LAYOUT: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """As in `wy.solve`: a float16 operand for a product with the inverse, and the unit of each of its rows."""
+    unit = float16_unit(gl.maximum(gl.max(gl.abs(xT), 1), 1e-30))[:, None]
+    reciprocal = (0x7F000000 - unit.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)  # of a power of two
+    return operand(xT * reciprocal, gl.float16, LAYOUT), unit

@@ -1,0 +1,102 @@
+"""Where a scanner's state comes from and goes to, and how the forward saves states for the backward."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fla_edu.ops.common.pieces import Piece, locate
+from fla_edu.ops.common.tiles import Buffer, Constant, peel
+from fla_edu.ops.delta.hopper.machine import CHUNK, in_rows
+from fla_edu.ops.delta.hopper.mover import Given, Owned
+from fla_edu.ops.engine.chunks import first_slot
+from fla_edu.ops.engine.states import load_state, store_state
+from fla_edu.runtime.gluon import gl, jit
+
+
+class Ends(NamedTuple):
+    """The states at the ends of the pieces, as in `engine/scan.py` and `engine/split.py`."""
+
+    initial: Buffer  # [N, H, K, V], or None for zeros. In reverse, all these are gradients
+    carries: Buffer  # [cuts, H, K, V]
+    final: Buffer  # or None
+    transitions: Buffer  # [cuts, H, K, K], when a forward summarises; otherwise None
+    SUMMARISE: Constant  # the launch is to fill in the `carries`, and not to start from them
+    REVERSE: Constant
+
+
+@jit
+def comes_first(ends: Ends, piece: Piece) -> tl.tensor:
+    return piece.closes if ends.REVERSE else piece.opens
+
+
+@jit
+def comes_last(ends: Ends, piece: Piece) -> tl.tensor:
+    return piece.opens if ends.REVERSE else piece.closes
+
+
+@jit
+def own(
+    x: Given, ends: Ends, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor,
+    H: tl.tensor,
+) -> tuple[Owned, tl.tensor]:
+    """This program's share, and whether there is anything to do. A tile past the values is the identity's."""
+    tile, rest = peel(gl.program_id(0), x.V // x.K + (0 if ends.transitions is None else 1))
+    head, slot = peel(rest, H)
+    piece = locate(slot, cu_seqlens, T, N, segments, length)
+    first = piece.start // CHUNK
+    chunks = gl.where(piece.start < piece.end, gl.cdiv(piece.end, CHUNK) - first, 0)
+    index = (first_slot(piece, cu_seqlens, T, CHUNK) + first) * H + head
+    needed = piece.exists
+    if ends.SUMMARISE:
+        needed &= ~comes_last(ends, piece) & ((tile < x.V // x.K) | ~comes_first(ends, piece))
+    return Owned(piece=piece, head=head, tile=tile, first=first, chunks=chunks, index=index, H=H), needed
+
+
+@jit
+def channels(owned: Owned, K: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the columns of a scanner's `stateT`."""
+    values = owned.tile * K + gl.arange(0, K, gl.SliceLayout(1, in_rows(K, K)))
+    return values, gl.arange(0, K, gl.SliceLayout(0, in_rows(K, K)))
+
+
+@jit
+def entering(ends: Ends, owned: Owned, K: gl.constexpr, V: gl.constexpr) -> tl.tensor:
+    piece = owned.piece
+    values, keys = channels(owned, K)
+    stateT = gl.where(values[:, None] - V == keys[None, :], 1.0, 0.0)  # zeros, but for the identity's tile
+    if comes_first(ends, piece):
+        if ends.initial is not None:
+            stateT += load_state(ends.initial, piece.sequence * owned.H + owned.head, values, keys, V, K, True)
+    elif not ends.SUMMARISE:
+        cut = piece.cut if ends.REVERSE else piece.cut - 1
+        stateT = load_state(ends.carries, cut * owned.H + owned.head, values, keys, V, K, True)
+    return stateT
+
+
+@jit
+def leave(ends: Ends, owned: Owned, stateT: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> None:
+    piece = owned.piece
+    values, keys = channels(owned, K)
+    if ends.SUMMARISE:
+        cut = (piece.cut - 1 if ends.REVERSE else piece.cut) * owned.H + owned.head
+        if owned.tile < V // K:
+            store_state(ends.carries, cut, values, keys, V, K, True, stateT)
+        elif ends.transitions is not None:
+            store_state(ends.transitions, cut, values - V, keys, K, K, True, stateT)
+    elif ends.final is not None:
+        if comes_last(ends, piece):
+            store_state(ends.final, piece.sequence * owned.H + owned.head, values, keys, V, K, True, stateT)
+
+
+@jit
+def saved_state(
+    states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr, LAYOUT: gl.constexpr
+) -> tl.tensor:
+    """Pointers to the `stateT` that enters the piece's chunk `n`. `states` is `[chunks, H, V / K, K / 8, K, 8]`.
+
+    A product leaves eight columns of eight rows in each warp's register. In this order they are one line of memory, so
+    the scanner stores them itself.
+    """
+    values, keys = gl.arange(0, K, gl.SliceLayout(1, LAYOUT)), gl.arange(0, K, gl.SliceLayout(0, LAYOUT))
+    first = states + ((owned.index + n * owned.H) * (V // K) + owned.tile) * (K * K)
+    return first + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])

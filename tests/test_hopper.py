@@ -1,0 +1,221 @@
+"""Hopper's kernels for the delta rules. They run compiled on such a GPU, and in `gluon_model.py` anywhere else."""
+
+import contextlib
+import math
+from unittest import mock
+
+import pytest
+import torch
+from descriptors import disassemble, suspects
+from gluon_model import Hazard, modelled
+from offline import compiling
+from support import (
+    DEVICE,
+    assert_close,
+    assert_same,
+    assert_within,
+    check,
+    draw,
+    everything,
+    packing,
+    recording,
+    running_on,
+    segments_of,
+)
+
+from fla_edu.contract import compare, inputs
+from fla_edu.contract.catalogue import OPERATORS
+from fla_edu.contract.inputs import Shape
+from fla_edu.ops.delta import api
+from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, mover, solver
+from fla_edu.ops.delta.records import Inputs
+from fla_edu.runtime import hardware, occupancy
+
+PLAIN, GATED, NORMALISING, RAW = map(OPERATORS.get, ("delta", "gated_delta", "gated_delta_l2", "gated_delta_raw"))
+OURS = {"hopper_forward_kernel", "hopper_backward_kernel"}
+SHORT = Shape(B=1, T=70, H=1, K=64, V=64)
+LAPS = SHORT._replace(T=270)  # each ring is used more than once
+
+pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
+on_the_model = pytest.mark.skipif(DEVICE == "cuda", reason="it is about the model")
+
+
+def admitted():
+    return mock.patch.object(choice, "untested", lambda device: "")
+
+
+@contextlib.contextmanager
+def on_hopper(last_first=False):
+    with admitted(), modelled(last_first) if DEVICE == "cpu" else contextlib.nullcontext(), recording() as launches:
+        yield
+    assert OURS <= {name for name, programs, _ in launches if programs}
+
+
+def large(*case):
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("gated_delta", Shape(1, 270, 1, 128, 128)),
+        ("delta", Shape(2, 64, 1, 64, 128)),
+        ("gated_delta_raw", Shape(1, 90, 1, 64, 64, group=2, offsets=(0, 1, 1, 80))),
+        large("gated_delta", Shape(2, 1000, 4, 128, 128)),
+        large("gated_delta", Shape(1, 8192, 2, 128, 256)),
+        large("delta", Shape(1, 4099, 3, 64, 64)),
+        large("gated_delta_l2", Shape(3, 1, 2, 64, 256)),
+        large("gated_delta_raw", Shape(1, 5000, 2, 128, 128, group=2, offsets=(0, 1, 1, 64, 700, 4000, 4990))),
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients(name, shape):
+    op = OPERATORS[name]
+    with on_hopper(last_first=shape.K == 64):
+        check(op, draw(op, shape), "triton", **packing(op, shape))
+
+
+@pytest.mark.parametrize("offsets", [None, pytest.param((0, 30, 250, 256), marks=pytest.mark.full)])
+def test_states_pass_through_whole_segments(offsets):
+    """Small steps and weak gates, so that what a segment's transition lets through matters."""
+    shape = SHORT._replace(T=192 if offsets is None else 256, offsets=offsets)
+    x = draw(GATED, shape)
+    with on_hopper(), segments_of(64):
+        ran = check(GATED, x | {"g": x["g"] / 32, "beta": x["beta"] / 32}, "triton", **packing(GATED, shape))
+    assert "combine_kernel" in ran
+
+
+@pytest.mark.parametrize("gate", [0, -30, -math.inf])
+def test_extreme_gates_and_steps(gate):
+    x = draw(GATED, SHORT)
+    x["g"][:, slice(5, None, 20) if gate == -math.inf else slice(None)] = gate
+    x["beta"][:, ::3], x["beta"][:, 1::9], x["beta"][:, 2::9] = 0, 1e-20, 2
+    with on_hopper():
+        check(GATED, x, "triton")
+
+
+def test_rows_of_any_length_are_normalised():
+    x = draw(NORMALISING, SHORT)
+    x["q"][:, 3] *= 1e-3
+    x["k"][:, 4] *= 1e4
+    x["q"][:, 7] = x["k"][:, 8] = 0
+    with on_hopper():
+        check(NORMALISING, x, "triton")
+
+
+def test_bfloat16_keeps_its_range():
+    x = draw(GATED, SHORT, state=False)
+    weights = compare.weights_for({"o": x["v"]})
+
+    def run(factor):
+        scaled = x | {"v": x["v"] * factor}, {"o": weights["o"] / factor}
+        got = compare.with_gradients(lambda x: GATED(x, backend="triton"), *scaled)
+        return got | {"o": got["o"] / factor, "final_S": got["final_S"] / factor, "dv": got["dv"] * factor}
+
+    with on_hopper():
+        assert_close(run(2.0**40), run(1), 1e-6)
+
+
+def test_the_paths_through_a_short_sequence_are_not_rounded():
+    x = draw(GATED, SHORT._replace(T=9, V=128))
+    with on_hopper():
+        assert compare.errors(GATED, x | {"beta": 0 * x["beta"]}, "triton", ("final_S",))["dg"] < 1e-5
+
+
+@pytest.mark.parametrize("spread", [0, pytest.param(0.05, marks=pytest.mark.full)])
+def test_keys_alike_lose_no_more_than_in_the_portable_kernels(spread):
+    shape = LAPS if DEVICE == "cpu" else Shape(1, 4096, 2, 128, 128)
+    x = inputs.with_keys_alike(inputs.draw(PLAIN, shape, torch.bfloat16, DEVICE, state=False), spread)
+    with mock.patch.object(api, "declines", lambda x: "it is the baseline"), running_on("triton"):
+        portable = compare.errors(PLAIN, x, "triton")
+    with on_hopper():
+        found = compare.errors(PLAIN, x, "triton")
+    assert_within({name: found[name] / portable[name] for name in found}, 1.5)
+
+
+def test_a_nan_stays_in_its_document():
+    shape = SHORT._replace(T=30, offsets=(0, 9, 20, 28))
+    x = draw(GATED, shape)
+    spoilt = {name: t.clone() for name, t in x.items()}
+    for name in "q", "k", "v", "beta":
+        spoilt[name][:, 9:20] = spoilt[name][:, 28:] = math.nan
+
+    def of_the_others(x):
+        found = compare.with_gradients(lambda x: GATED(x, backend="triton", **packing(GATED, shape)), x)
+        tokens = [*range(9), *range(20, 30)]
+        return {name: t[::2] if name in ("final_S", "dS") else t[:, tokens] for name, t in found.items()}
+
+    with on_hopper():
+        assert_same(of_the_others(spoilt), of_the_others(x))
+
+
+def test_rows_that_start_anywhere_are_not_copied():
+    x = draw(GATED, SHORT)
+    odd = {name: torch.nn.functional.pad(x[name], (1, 2))[..., 1:-2] for name in "qkv"}
+    with on_hopper(), recording() as launches:
+        got, want = (compare.with_gradients(lambda x: GATED(x, backend="triton"), y) for y in (x | odd, x))
+    assert_same(got, want)
+    assert launches[0][2][0].q.data.data_ptr() == odd["q"].data_ptr()
+
+
+@pytest.mark.gpu
+def test_it_is_repeatable_under_load():
+    shape = Shape(1, 16384, 16, 128, 128, offsets=(0, 77, 3000, 3001, 9000, 16384))
+    x, busy, beside = draw(RAW, shape), torch.ones(2**26, device=DEVICE), torch.cuda.Stream()
+    with on_hopper():
+        first = everything(RAW, x, "triton", **packing(RAW, shape))
+        for _ in range(200):
+            with torch.cuda.stream(beside):
+                busy.mul_(1)
+            assert_same(everything(RAW, x, "triton", **packing(RAW, shape)), first)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "K", "V", "reason"),
+    [(torch.float16, 128, 128, "float16"), (torch.bfloat16, 96, 96, "96"), (torch.bfloat16, 128, 64, "128 and 64")],
+)
+def test_it_says_why_it_declines(dtype, K, V, reason):
+    x = Inputs._make(torch.empty(1, 1, 1, width, dtype=dtype) for width in (K, K, V, *[1] * 6))
+    assert "Hopper" in choice.declines(x)
+    with admitted():
+        assert reason in choice.declines(x)
+
+
+def nothing(*arguments):
+    pass
+
+
+@on_the_model
+@pytest.mark.parametrize(
+    ("module", "left_out", "found"),
+    [
+        (solver, "wait_for", "nobody has written|without waiting"),
+        (forward, "send", "deadlock"),
+        (mover, "land", "not landed|without a fence"),
+        (backward, "publish", "without a fence"),
+        (gradients, "barrier", "still in use"),
+    ],
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_the_model_finds_what_is_left_out(module, left_out, found):
+    with pytest.raises(Exception, match=found) as caught, mock.patch.object(module, left_out, nothing), on_hopper(True):
+        compare.with_gradients(lambda x: GATED(x, backend="triton"), draw(GATED, SHORT))
+    assert isinstance(caught.value.__cause__, Hazard)
+
+
+@pytest.mark.full
+@pytest.mark.oldest
+def test_they_compile_and_their_products_overlap():
+    """ptxas makes each product wait for the last, in the whole kernel, as soon as one team is short of registers."""
+    shape = Shape(1, 70, 2, 128, 128, offsets=(0, 1, 70))
+    x = inputs.draw(RAW, shape, torch.bfloat16, "cpu")
+    with admitted(), compiling(90) as binaries:
+        compare.with_gradients(lambda x: RAW(x, backend="triton", **shape.cu_seqlens("cpu")), x)
+    ours = {binary.name: binary for binary in binaries if binary.name in OURS}
+    assert ours.keys() == OURS
+    for binary in ours.values():
+        code = disassemble(binary)
+        assert binary.metadata.shared <= hardware.H100.shared_memory
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
+        assert not suspects(code)
+    assert occupancy.usage(ours["hopper_forward_kernel"].asm["cubin"]).spills <= 64
