@@ -18,6 +18,7 @@ from fla_edu.ops import variants
 from fla_edu.ops.common import checks
 from fla_edu.ops.fused.rotary import BASE as ROTARY_BASE
 from fla_edu.ops.fused.rotary import rotate
+from fla_edu.runtime.backend import autocast_dtype
 from fla_edu.runtime.operator import needs_gradient
 
 # The dtype of each cache that a sharded layer made, by its `lengths`, which is the one tensor that FSDP does not cast.
@@ -41,9 +42,7 @@ class Attention(Mixer):
         return False
 
     def _values_dtype(self) -> torch.dtype:
-        weight = self.out.weight
-        casts = weight.dtype != torch.float64 and not weight.is_meta and torch.is_autocast_enabled(weight.device.type)
-        return torch.get_autocast_dtype(weight.device.type) if casts else weight.dtype
+        return autocast_dtype(self.out.weight)
 
     def _memory(self, capacity: int | None, wide: torch.dtype) -> Layout:
         if capacity is None:

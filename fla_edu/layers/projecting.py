@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 
 from fla_edu.layers.parts import Projection
 from fla_edu.runtime import transforms
-from fla_edu.runtime.backend import no_autocast
+from fla_edu.runtime.backend import autocast_dtype, no_autocast
 from fla_edu.runtime.operator import needs_gradient
 
 
@@ -67,9 +67,7 @@ class Products(torch.autograd.Function):
 
 
 def _as_autocast_would(x: Tensor) -> Tensor:
-    kind = x.device.type
-    casts = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(kind)
-    return x.to(torch.get_autocast_dtype(kind)) if casts else x
+    return x.to(autocast_dtype(x))
 
 
 def _first_of(module: nn.Module) -> Any:

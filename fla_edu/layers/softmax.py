@@ -18,7 +18,7 @@ from fla_edu.ops import variants
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.runtime import transforms
-from fla_edu.runtime.backend import Backend, no_autocast
+from fla_edu.runtime.backend import Backend, autocast_dtype, no_autocast
 
 SHORTEST_BLOCK = 64  # of queries, however narrow the window
 # For documents of all lengths. This leaves out cuDNN, which plans anew for each.
@@ -38,8 +38,7 @@ def attend(
     if window is None and k.shape[3] <= variants.PATH.limits[0] and v.shape[3] <= variants.PATH.limits[1]:
         w, beta = torch.zeros_like(k), k.new_zeros(k.shape[:3])  # PaTH's kernels, with no factors
         return ops.parallel_path_attn(q, k, v, w, beta, cu_seqlens=cu_seqlens, backend=backend)[0]
-    if not q.is_meta and q.dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = (x.to(autocast_dtype(x)) for x in (q, k, v))
     if q.is_meta or transforms.intercepted((q, k, v, cu_seqlens)):
         transforms.refuse_the_rest((q, k, v))
         return _operation(q, k, v, cu_seqlens, window)

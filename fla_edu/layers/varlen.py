@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from fla_edu.layers import padding
-from fla_edu.ops.common import offsets
+from fla_edu.ops.common.offsets import safe_offsets
 from fla_edu.runtime import transforms
 from fla_edu.runtime.backend import uses_kernels
 
@@ -31,8 +31,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, bac
 def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, window: int | None, longest: int) -> Tensor:
     transforms.refuse_the_rest((q, k, v))
     T, group = q.shape[1], q.shape[2] // k.shape[2]
-    safe = cu_seqlens.clamp(0, T).cummax(0).values.to(torch.int32)
-    transforms.assert_on_device((safe == cu_seqlens).all() & (safe[0] == 0), offsets.BAD_OFFSETS)
+    safe = safe_offsets(cu_seqlens, T).to(torch.int32)
     if group > 1:
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = (padding.ClearGradient.apply(x, safe).squeeze(0) for x in (q, k, v))

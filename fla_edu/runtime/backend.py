@@ -85,6 +85,12 @@ def uses_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool
     return True
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """That in which a product would take `x`: autocast's if it applies, or else its own."""
+    casts = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+
+
 def no_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.activation_naive import Activation, ParameterGradients, added_up
-from fla_edu.ops.common.gates import FLOOR, in_base_two
+from fla_edu.ops.common.gates import FLOOR, LOG2_E, in_base_two
 from fla_edu.ops.common.tiles import Buffer, Constant, Rows, fetch_tokens, optional_view
 from fla_edu.runtime.launch import constant
 from fla_edu.runtime.replay import contiguous, recorded
@@ -61,7 +61,7 @@ def sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def quick_sigmoid(z: tl.tensor) -> tl.tensor:
     """Half the instructions of `tl.sigmoid`, whose exponential and division both take care of subnormal numbers."""
-    root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
+    root = tl.rsqrt(1 + tl.exp2(z * -LOG2_E))
     return root * root
 
 

@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.activation import activated_backward, new_dparameters, parameter_gradients
+from fla_edu.ops.common.activation import activated_backward, load_gate_backward, new_dparameters, parameter_gradients
 from fla_edu.ops.common.gates import FLOOR
 from fla_edu.ops.common.pieces import VARYING, add_partials
 from fla_edu.ops.common.tiles import Buffer, Constant, View, fetch_tokens, head_of, view
@@ -102,8 +102,7 @@ def deliver_gates(
     dbeta = sums(room, turn, DV_V).load(TOKENS) + sums(room, turn, GUESSES).load(TOKENS)
     dbeta /= nonzero(vector(keys.weights, turn, BETA).load(TOKENS))
     if x.beta.RAW:
-        raw = fetch_tokens(x.beta.given, batch, head, rows)
-        dbeta = activated_backward(x.beta, raw, dbeta, real, head, 0, 1, None, 0)
+        dbeta = load_gate_backward(x.beta, dbeta, batch, head, rows, None)
     gl.store(found.dbeta + at, dbeta.to(found.dbeta.dtype.element_ty), real)
 
     # 8. The gates: the paths that pass and that leave; then, going back, add those that end and drop those that start.

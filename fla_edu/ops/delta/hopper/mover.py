@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.activation import Gate, activated
+from fla_edu.ops.common.activation import Gate, fetch_gate, load_gate
 from fla_edu.ops.common.pieces import Piece
-from fla_edu.ops.common.tiles import Constant, Head, Rows, View, addresses, fetch_tokens, head_of, store_rows
+from fla_edu.ops.common.tiles import Constant, Head, Rows, View, addresses, head_of, store_rows
 from fla_edu.ops.delta.hopper.machine import CHUNK, send, stage_of
 from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import TOKENS, inverse_lengths, weigh
@@ -110,16 +110,15 @@ def bring_keys(
 ) -> None:
     """Load and weigh the piece's chunk `n`, which is the teams' chunk `turn`. Copies begun earlier land too."""
     batch, head, rows = owned.piece.batch, owned.head, rows_of(owned, n, TOKENS)
-    q, k, real = stage_of(keys.q, turn), stage_of(keys.k, turn), rows.t < rows.size
+    q, k = stage_of(keys.q, turn), stage_of(keys.k, turn)
     fetch(k, head_of(x.k, batch, head), owned, n, 0, x.K, x.ALIGNED)
     if QUERIES:
         fetch(q, head_of(x.q, batch, head), owned, n, 0, x.K, x.ALIGNED)
 
     # 1. Decays.
     ones = gl.full([CHUNK], 1.0, gl.float32, TOKENS)
-    beta = fetch_tokens(x.beta.given, batch, head, rows)
-    g = 0 * ones if x.g.given is None else activated(x.g, fetch_tokens(x.g.given, batch, head, rows), real, head, 0, 1)
-    beta = activated(x.beta, beta, real, head, 0, 1).to(gl.float32)
+    g = 0 * ones if x.g.given is None else fetch_gate(x.g, batch, head, rows)
+    beta = load_gate(x.beta, batch, head, rows)
     land()
     q_norm = inverse_lengths(q) if x.NORMALISE and QUERIES else ones
     weigh(keys.weights, turn, g, beta, q_norm, inverse_lengths(k) if x.NORMALISE else ones, scale)
