@@ -194,6 +194,11 @@ def wait(signal, phase):
     me.clock = np.maximum(me.clock, signal.memory.clocks.get(cell, 0))
 
 
+def assembly(text, constraints, arguments, dtype, is_pure, pack):
+    """It either widens, or prefetches."""
+    return arguments[0].to(dtype) if is_pure else None
+
+
 def initialise(signal, count):
     assert count == 1
 
@@ -222,10 +227,12 @@ def modelled(last_first=False):
         (gl, "arange"): lambda start, end, layout: tl.arange(int(start), int(end)),
         (gl, "convert_layout"): lambda x, layout: x,
         (gl, "full"): lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
+        (gl, "inline_asm_elementwise"): assembly,
         (gl, "num_warps"): lambda: int(team.get().warps),
         (gl, "static_range"): range,
         (gl, "warp_specialize"): specialise,
         (tl.constexpr, "__rmod__"): lambda self, n: n % self.value,  # a loop's counter is a plain integer here
+        (tl.block_type, "layout"): None,
         (gluon, "_async_load"): async_load,
         (gluon, "_barrier"): lambda: team.get().draining.clear(),
         (async_copy, "commit_group"): lambda: None,

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     prepare: Tiles
     scan: Tiles
     gradients: Tiles
+    scheduled: bool = False  # the longest pieces of a packed row go first, so it needs no finer cuts
 
 
 class Plan(NamedTuple):
@@ -73,7 +74,8 @@ class Call:
 
         self.value_tiles = cdiv(V, settings.scan.BV)
         programs = self.B * self.H * self.value_tiles * settings.scan.warps // 4  # `segments` counts those of 4 warps
-        segment = segments.length(self.T, programs, cu_seqlens is not None, settings.interval, card)
+        uneven = cu_seqlens is not None and not settings.scheduled
+        segment = segments.length(self.T, programs, uneven, settings.interval, card)
         self.pieces = divide(like, cu_seqlens, segment)  # a scan's program owns one
         self.cuts = self.B * (self.pieces.segments - 1)
         self.chunks = divide(like, cu_seqlens, settings.chunk)

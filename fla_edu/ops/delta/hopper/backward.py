@@ -34,13 +34,15 @@ from fla_edu.ops.delta.hopper.gradients import (
     row_sums,
     scan_back,
     sums,
+    total,
     update_again,
 )
-from fla_edu.ops.delta.hopper.machine import CHUNK, publish, send, signals, stage_of, tiles, vectors, wait_for
-from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, fetch, land, rows_of, size_of, whole_rows
+from fla_edu.ops.delta.hopper.machine import CHUNK, in_lines, publish, send, signals, stage_of, tiles, vectors, wait_for
+from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, expect, expect_keys, fetch, land, rows_of, size_of, whole_rows
+from fla_edu.ops.delta.hopper.schedule import schedule
 from fla_edu.ops.delta.hopper.solver import Keys, solver
-from fla_edu.ops.delta.hopper.states import Ends, entering, leave, own, saved_state
-from fla_edu.ops.delta.hopper.weights import BETA, TOKENS, across, new_weights, vector
+from fla_edu.ops.delta.hopper.states import Ends, entering, expect_state, leave, own, saved_state
+from fla_edu.ops.delta.hopper.weights import BETA, TOKENS, WRITING, across, new_weights, vector
 from fla_edu.ops.delta.records import Inputs, Options, Saved
 from fla_edu.ops.engine.gather import gather
 from fla_edu.ops.engine.split import Cuts, combine, heads_to_split
@@ -79,13 +81,13 @@ class Found(NamedTuple):
 def unrounded_passing(x: Given, later: Later, owned: Owned) -> tl.tensor:
     """`<S, dS>` for a chunk that is a whole sequence, from the caller's float32 states. It is then most of `dg`."""
     LAYOUT: gl.constexpr = whole_rows(x.K)
-    values, total = owned.tile * x.K + gl.arange(0, x.K, gl.SliceLayout(0, LAYOUT)), 0.0
+    values, passing = owned.tile * x.K + gl.arange(0, x.K, gl.SliceLayout(0, LAYOUT)), 0.0
     index = owned.piece.sequence * owned.H + owned.head
     for first in range(0, x.K, 8):
         keys = first + gl.arange(0, 8, gl.SliceLayout(1, LAYOUT))
         state = load_state(later.initial, index, keys, values, x.K, x.V, False)
-        total += gl.sum(row_sums(state, load_state(later.dfinal, index, keys, values, x.K, x.V, False)), 0)
-    return total
+        passing += gl.sum(row_sums(state, load_state(later.dfinal, index, keys, values, x.K, x.V, False)), 0)
+    return passing
 
 
 @jit
@@ -99,7 +101,7 @@ def deliver_gates(
     real = rows.t < rows.size
 
     # 7. The step size: `dv . (v - guess)` is `beta * dbeta`.
-    dbeta = sums(room, turn, DV_V).load(TOKENS) + sums(room, turn, GUESSES).load(TOKENS)
+    dbeta = total(sums(room, turn, DV_V), TOKENS) + total(sums(room, turn, GUESSES), TOKENS)
     dbeta /= nonzero(vector(keys.weights, turn, BETA).load(TOKENS))
     if x.beta.RAW:
         dbeta = load_gate_backward(x.beta, dbeta, batch, head, rows, None)
@@ -112,8 +114,9 @@ def deliver_gates(
         if later.initial is not None and later.dfinal is not None:
             if rows.size == owned.piece.sequence_end - owned.piece.sequence_start:
                 passing = unrounded_passing(x, later, owned)
-        dg = across(keys.weights, turn) * passing + gl.sum(sums(room, turn, LEAVING).load(TOKENS), 0)
-        dg += tl.cumsum(sums(room, turn, NET).load(TOKENS), 0, reverse=True)
+        leaving = vector(keys.weights, turn, WRITING).load(TOKENS) * total(sums(room, turn, LEAVING), TOKENS)
+        dg = across(keys.weights, turn) * passing + gl.sum(gl.where(rows.t < rows.size - 1, leaving, 0.0), 0)
+        dg += tl.cumsum(total(sums(room, turn, NET), TOKENS), 0, reverse=True)
         if x.g.RAW:
             share = (owned.index + n * owned.H) * found.TILES + owned.tile
             dg = activated_backward(x.g, g, dg, real, head, 0, 1, found.dparameters, share)
@@ -138,8 +141,8 @@ def mover(
             if arriving:
                 async_load(room.stateT, saved_state(later.states, owned, n, x.K, x.V, LINES))
             if turn > 0:
-                deliver(room.v, head_of(found.dv, batch, head), owned, n + 1, column, x.V)
-                deliver(room.do, head_of(found.dq, batch, share), owned, n + 1, 0, x.K)
+                deliver(room.v, head_of(found.dv, batch, head), owned, n + 1, column)
+                deliver(room.do, head_of(found.dq, batch, share), owned, n + 1, 0)
         if arriving:
             fetch(room.do, head_of(later.do, batch, head), owned, n, column, x.V, x.ALIGNED)
             if later.GRADIENTS:
@@ -149,10 +152,16 @@ def mover(
         if turn > 0:
             wait_for(room.done, turn - 1)
             if later.GRADIENTS:
-                deliver(stage_of(keys.k, turn - 1), head_of(found.dk, batch, share), owned, n + 1, 0, x.K)
+                deliver(stage_of(keys.k, turn - 1), head_of(found.dk, batch, share), owned, n + 1, 0)
                 deliver_gates(x, later, found, keys, room, owned, n + 1, turn - 1, T)
         if n > 0:
             bring_keys(x, keys, owned, n - 1, turn + 1, scale, True)
+            expect(head_of(later.do, batch, head), owned, n - 1, column, x.K)
+            if later.GRADIENTS:
+                expect(head_of(x.v, batch, head), owned, n - 1, column, x.K)
+                expect_state(later.states, owned, n - 1, x.K, x.V)
+        if n > 1:
+            expect_keys(x, owned, n - 2, True)
 
 
 @jit
@@ -180,23 +189,23 @@ def scanner(
 
 @jit(do_not_specialize=VARYING)
 def hopper_backward_kernel(
-    x: Given, ends: Ends, later: Later, found: Found, scale: tl.tensor, cu_seqlens: tl.tensor,
+    x: Given, ends: Ends, later: Later, found: Found, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
 ) -> None:
-    """Every gradient of a piece. The grid is (piece, head, tile of the values). Lessons 07 and 18."""
+    """Every gradient of a piece. The grid is (piece, head, tile of the values). Lessons 07 and 20."""
     DTYPE: gl.constexpr = x.k.data.dtype.element_ty
-    owned, needed = own(x, ends, cu_seqlens, T, N, segments, length, H)
+    owned, needed = own(x, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
         keys = Keys(
             q=tiles(2, CHUNK, x.K, DTYPE), k=tiles(2, CHUNK, x.K, DTYPE), weights=new_weights(2), loaded=signals(2),
             inverses=tiles(1, CHUNK, CHUNK, gl.float16), scores=tiles(2, CHUNK, CHUNK, DTYPE), solved=signals(1),
         )
         room = Room(
-            stateT=tiles(1, x.K, x.K, DTYPE).index(0), v=tiles(1, CHUNK, x.K, DTYPE).index(0),
+            stateT=gl.allocate_shared_memory(DTYPE, [x.K, x.K], in_lines(x.K)), v=tiles(1, CHUNK, x.K, DTYPE).index(0),
             do=tiles(1, CHUNK, x.K, DTYPE).index(0), fetched=signals(1), used=signals(1),
             dstateT=tiles(1, x.K, x.K, DTYPE).index(0), u=tiles(1, CHUNK, x.K, DTYPE).index(0),
             dqk=tiles(1, CHUNK, CHUNK, DTYPE).index(0), dkk=tiles(1, CHUNK, CHUNK, DTYPE).index(0),
-            sums=vectors(2 * SUMS, CHUNK), passing=vectors(2, x.K), done=signals(2),
+            passed=vectors(1, x.K).index(0), sums=vectors(2 * SUMS, x.K), passing=vectors(2, x.K), done=signals(2),
         )
         gl.warp_specialize(
             [
@@ -214,24 +223,24 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     call, initial, dfinal = settings.call_for(x, mode.precision), contiguous(x.initial), contiguous(upstream.dfinal)
     H, K, V, do = call.H, call.K, call.V, call.view(upstream.do)
     given, chosen, shares = settings.given(call, x, options, do), settings.BACKWARD[K], H * call.value_tiles
-    carries = empty(x.v, (call.cuts, H, K, V), torch.float32)
+    plan, carries = schedule(call), empty(x.v, (call.cuts, H, K, V), torch.float32)
 
-    def run(heads: int, final: Tensor | None = None, found: Found | None = None) -> None:
+    def run(programs: int, final: Tensor | None = None, found: Found | None = None) -> None:
         ends = Ends(
             initial=dfinal, carries=carries, final=final, transitions=None, SUMMARISE=constant(found is None),
             REVERSE=constant(True),
         )
         later = Later(do=do, initial=initial, dfinal=dfinal, states=saved.states, GRADIENTS=constant(bool(found)))
         launch(
-            hopper_backward_kernel, call.pieces.slots * heads * call.value_tiles, call.device, given, ends, later,
-            found, options.scale, *call.pieces, H, chosen.teams, **chosen.options,
+            hopper_backward_kernel, programs * call.value_tiles, call.device, given, ends, later,
+            found, options.scale, plan.order, *call.pieces, H, chosen.teams, **chosen.options,
         )
 
     def like(gate: Tensor) -> Tensor:
         return call.per_token(gate.dtype if shares == H else torch.float32, shares)  # shares are not rounded
 
     if (heads := heads_to_split(call)) is not None:  # `dS` at every cut of a long sequence
-        run(heads)
+        run(plan.summaries * heads)
         combine(call, heads, Cuts(carries=carries, transitions=saved.transitions), reverse=True)
 
     found = Found(
@@ -240,7 +249,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
         dparameters=new_dparameters(given.g, call.chunks.slots, H, call.value_tiles), TILES=constant(call.value_tiles),
     )
     dinitial = None if x.initial is None else empty(x.v, (call.pieces.N, H, K, V), torch.float32)
-    run(H, dinitial, found)
+    run(plan.pieces * H, dinitial, found)
     dA_log, ddt_bias = parameter_gradients(found.dparameters, x.A_log, x.dt_bias)  # only a raw gate has them
     return Inputs(
         q=gather(call, x.q, found.dq.data),

@@ -30,8 +30,10 @@ from fla_edu.ops.delta.hopper.machine import (
     tiles,
     transposed,
     wait_for,
+    wide,
 )
-from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, fetch
+from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, expect, expect_keys, fetch
+from fla_edu.ops.delta.hopper.schedule import schedule
 from fla_edu.ops.delta.hopper.solver import Keys, in_range, solver
 from fla_edu.ops.delta.hopper.states import Ends, entering, leave, own, saved_state
 from fla_edu.ops.delta.hopper.weights import BETA, GUESSING, READING, WRITING, across, by_column, new_weights
@@ -52,16 +54,20 @@ def mover(x: Given, o: View, keys: Keys, values: Shared, done: Shared, owned: Ow
         if n >= STAGES:
             wait_for(done, n - STAGES)
             if o is not None:
-                deliver(stage_of(values, n), head_of(o, batch, head), owned, n - STAGES, column, x.V)
+                deliver(stage_of(values, n), head_of(o, batch, head), owned, n - STAGES, column)
         if n < owned.chunks:
             fetch(stage_of(values, n), head_of(x.v, batch, head), owned, n, column, x.V, x.ALIGNED)
             bring_keys(x, keys, owned, n, n, scale, o is not None)
+        if n + 1 < owned.chunks:
+            expect_keys(x, owned, n + 1, o is not None)
+            if column < x.V:
+                expect(head_of(x.v, batch, head), owned, n + 1, column, x.K)
 
 
 @jit
 def aloneT_of(keys: Keys, n: tl.tensor, v: Shared, guessT: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
     """What each token would write if it were alone in its chunk."""
-    missing = transposed(v).load(LAYOUT).to(gl.float32) - by_column(keys.weights, n, GUESSING, LAYOUT) * guessT
+    missing = wide(transposed(v).load(LAYOUT)) - by_column(keys.weights, n, GUESSING, LAYOUT) * guessT
     return by_column(keys.weights, n, BETA, LAYOUT) * missing
 
 
@@ -113,12 +119,12 @@ def scanner(
 
 @jit(do_not_specialize=VARYING)
 def hopper_forward_kernel(
-    x: Given, ends: Ends, o: View, states: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
-    N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
+    x: Given, ends: Ends, o: View, states: tl.tensor, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
+    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
 ) -> None:
-    """`o`, and the state that leaves a piece. The grid is (piece, head, tile of the values). Lessons 06 and 18."""
+    """`o`, and the state that leaves a piece. The grid is (piece, head, tile of the values). Lessons 06 and 20."""
     DTYPE: gl.constexpr = x.k.data.dtype.element_ty
-    owned, needed = own(x, ends, cu_seqlens, T, N, segments, length, H)
+    owned, needed = own(x, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
         keys = Keys(
             q=tiles(teams.STAGES, CHUNK, x.K, DTYPE), k=tiles(teams.STAGES, CHUNK, x.K, DTYPE),
@@ -146,11 +152,12 @@ def empty_states(call: Call) -> Tensor:
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call, initial = settings.call_for(x, mode.precision), contiguous(x.initial)
     given, cuts, chosen = settings.given(call, x, options), empty_cuts(call), settings.FORWARD[call.K]
+    plan = schedule(call)
 
     def run(programs: int, ends: Ends, o: Tensor | None = None, states: Tensor | None = None) -> None:
         launch(
-            hopper_forward_kernel, call.pieces.slots * programs, call.device, given, ends, optional_view(o, call.H),
-            states, options.scale, *call.pieces, call.H, chosen.teams, **chosen.options,
+            hopper_forward_kernel, programs, call.device, given, ends, optional_view(o, call.H),
+            states, options.scale, plan.order, *call.pieces, call.H, chosen.teams, **chosen.options,
         )
 
     if (heads := heads_to_split(call)) is not None:  # where each piece of a long sequence starts from
@@ -158,7 +165,7 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
             initial=initial, carries=cuts.carries, final=None, transitions=cuts.transitions, SUMMARISE=constant(True),
             REVERSE=constant(False),
         )
-        run(heads * (call.value_tiles + 1), summaries)
+        run(plan.summaries * heads * (call.value_tiles + 1), summaries)
         combine(call, heads, cuts, reverse=False)
 
     o, states = call.per_token(x.v.dtype, call.H, call.V), empty_states(call) if mode.training else None
@@ -167,7 +174,7 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
         initial=initial, carries=cuts.carries, final=final, transitions=None, SUMMARISE=constant(False),
         REVERSE=constant(False),
     )
-    run(call.H * call.value_tiles, ends, o, states)
+    run(plan.pieces * call.H * call.value_tiles, ends, o, states)
     return Results(o=o, final=final, saved=_saved(cuts, states))
 
 

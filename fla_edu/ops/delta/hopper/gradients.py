@@ -25,6 +25,7 @@ from fla_edu.ops.delta.hopper.machine import (
     start_adding,
     transposed,
     wait_for,
+    wide,
 )
 from fla_edu.ops.delta.hopper.solver import Keys, in_range
 from fla_edu.ops.delta.hopper.weights import (
@@ -45,7 +46,7 @@ from fla_edu.runtime.gluon import Shared, barrier, gl, jit
 DV_V = gl.constexpr(0)  # `dv . v`
 GUESSES = gl.constexpr(1)  # the paths that end in its guess
 NET = gl.constexpr(2)  # all that end at it, less those that start from its write
-LEAVING = gl.constexpr(3)  # those from its write that leave the chunk
+LEAVING = gl.constexpr(3)  # those from its write that leave the chunk, before their weight
 SUMS = gl.constexpr(4)
 
 
@@ -57,10 +58,11 @@ class Room(NamedTuple):
     do: Shared  # and later `dq`
     fetched: Shared  # the mover's signal that these three are there
     used: Shared  # the scanner's, that it is done with them, and with the inverse
-    dstateT: Shared  # these four are the scanner's own
+    dstateT: Shared  # these five are the scanner's own
     u: Shared
     dqk: Shared
     dkk: Shared
+    passed: Shared  # shares of a sum, between its warps
     sums: Shared  # over the channels, for each token of two chunks
     passing: Shared  # `<S, dS>`, for each of the values' channels
     done: Shared  # the signal that these are there, and `dk` in the place of `k`
@@ -72,8 +74,28 @@ def sums(room: Room, n: tl.tensor, KIND: gl.constexpr) -> Shared:
 
 
 @jit
+def shares_of(x: tl.tensor, SHARES: gl.constexpr) -> tl.tensor:
+    """The sums over equal parts of each row, end to end. Each four warps have a part, and need not wait for others."""
+    return gl.sum(x.reshape([CHUNK, SHARES, x.shape[1] // SHARES]), 2).permute((1, 0)).reshape([SHARES * CHUNK])
+
+
+@jit
+def row_shares(x: Shared, y: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+    return shares_of(wide(x.load(LAYOUT)) * y, x.shape[1] // 64)
+
+
+@jit
+def total(shares: Shared, LAYOUT: gl.constexpr) -> tl.tensor:
+    LENGTH: gl.constexpr = shares.shape[0]
+    found = shares.slice(0, CHUNK).load(LAYOUT)
+    for first in gl.static_range(CHUNK, LENGTH, CHUNK):
+        found += shares.slice(first, CHUNK).load(LAYOUT)
+    return found
+
+
+@jit
 def row_sums(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return gl.sum(a.to(gl.float32) * b.to(gl.float32), 1)
+    return gl.sum(wide(a) * wide(b), 1)
 
 
 @jit
@@ -97,7 +119,7 @@ def scan_back(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, WANT_DV:
     DTYPE: gl.constexpr = keys.k.dtype
     STATE: gl.constexpr = in_rows(K, K)
     TILE: gl.constexpr = in_rows(K, CHUNK)
-    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [K // 16, 1], [1, 0])
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [K // 16, 1], [0, 1])
     q, k, doT = stage_of(keys.q, n), stage_of(keys.k, n), transposed(room.do)
 
     # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
@@ -123,14 +145,17 @@ def scan_back(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, WANT_DV:
         barrier()
         transposed(room.v).store(dvT.to(DTYPE))
         publish()
-        sums(room, n, DV_V).store(row_sums(room.v.load(ROWS), v))
+        sums(room, n, DV_V).store(row_shares(room.v, wide(v), ROWS))
     return finish_with(before, guessed)
 
 
 @jit
-def through_the_norm(gradient: tl.tensor, x: tl.tensor, norm: tl.tensor) -> tl.tensor:
+def through_the_norm(room: Room, gradient: tl.tensor, x: Shared, norm: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
     """Take out what only stretches a row. As in `engine/gather.py`, the gradient has its first `norm` already."""
-    return gradient - x.to(gl.float32) * (row_sums(x, gradient)[:, None] * norm * norm)
+    row = wide(x.load(LAYOUT))
+    room.passed.store(shares_of(row * gradient, x.shape[1] // 64))
+    barrier()
+    return gradient - row * (total(room.passed, gl.SliceLayout(1, LAYOUT))[:, None] * norm * norm)
 
 
 @jit
@@ -149,42 +174,44 @@ def gradients(
     # 5, 7. The gradients of the scores. A query's score with its own key is kept apart, as `own`.
     dqk, dkk = start(room.do, transposed(room.u), SQUARE), start(dv, transposed(room.u), SQUARE)
     dq = start(room.do, room.stateT, WIDE)
-    mask = decays(weights, n, SQUARE)
-    dqk = finish(dqk, 2) * (scale * by_row(weights, n, Q_NORM, SQUARE)) * mask
-    dkk = finish(dkk, 1) * -by_row(weights, n, K_NORM, SQUARE) * mask
-    room.dqk.store(gl.where(i > j, dqk, 0.0).to(DTYPE))
-    room.dkk.store(gl.where(i > j, dkk, 0.0).to(DTYPE))
+    mask = gl.where(i > j, decays(weights, n, SQUARE), 0.0)
+    dqk = finish(dqk, 2) * (scale * by_row(weights, n, Q_NORM, SQUARE))
+    room.dqk.store((dqk * mask).to(DTYPE))
+    room.passed.store(shares_of(gl.where(i == j, dqk, 0.0), K // 64))
+    room.dkk.store((finish(dkk, 1) * -by_row(weights, n, K_NORM, SQUARE) * mask).to(DTYPE))
     dk_guess = start(dv, room.stateT, WIDE)
-    own = gl.convert_layout(gl.sum(gl.where(i == j, dqk, 0.0), 1), gl.SliceLayout(1, WIDE))[:, None]
     publish()
+    own = total(room.passed, gl.SliceLayout(1, WIDE))[:, None] * by_row(weights, n, K_NORM, WIDE)
 
     # 5, 7. The query and the key as readers.
     dq = start_adding(room.dqk, k, finish(dq, 1) * by_row(weights, n, READING, WIDE))
     dk_guess = start_adding(room.dkk, k, finish(dk_guess, 1) * -by_row(weights, n, GUESSING, WIDE))
     dq = finish(dq, 1)
-    paths = row_sums(q.load(WIDE), dq)  # 8. those that end in each token's output
-    dq += own * k.load(WIDE)
+    if GATED:  # 8. The paths that end in each token's output. Kept in registers, their sum would be put off, and spill.
+        sums(room, n, NET).store(row_shares(q, dq, WIDE))
+    dq += own * wide(k.load(WIDE))
     if NORMALISE:
-        dq = through_the_norm(dq, q.load(WIDE), by_row(weights, n, Q_NORM, WIDE))
+        dq = through_the_norm(room, dq, q, by_row(weights, n, Q_NORM, WIDE), WIDE)
     dk_guess = finish(dk_guess)
     barrier()
     room.do.store(dq.to(DTYPE))
     send(room.used, n)
     dk = start(room.u, room.dstateT, WIDE)
-    guesses = row_sums(k.load(WIDE), dk_guess)  # those that end in its guess
+    guesses = row_shares(k, dk_guess, WIDE)  # those that end in its guess
     sums(room, n, GUESSES).store(guesses)
 
     # 5, 7. The key as a writer: for later chunks, and for this one's queries and keys.
-    dk = finish(dk) * by_row(weights, n, WRITING, WIDE)
-    not_last = gl.arange(0, CHUNK, gl.SliceLayout(1, WIDE)) < size - 1  # the last token's paths would only cancel
+    dk = finish(dk)
     if GATED:
-        sums(room, n, LEAVING).store(gl.where(not_last, row_sums(k.load(WIDE), dk), 0.0))
-    dk = finish(start_adding(transposed(room.dkk), k, start_adding(transposed(room.dqk), q, dk + dk_guess)))
+        sums(room, n, LEAVING).store(row_shares(k, dk, WIDE))
+    dk = dk * by_row(weights, n, WRITING, WIDE) + dk_guess
+    dk = finish(start_adding(transposed(room.dkk), k, start_adding(transposed(room.dqk), q, dk)))
     if GATED:
-        starting = gl.where(not_last, row_sums(k.load(WIDE), dk) - guesses, 0.0)
-        sums(room, n, NET).store(paths + guesses - starting)
-    dk += own * q.load(WIDE)
+        not_last = gl.arange(0, K, guesses.type.layout) % CHUNK < size - 1  # the last token's paths would only cancel
+        starting = gl.where(not_last, row_shares(k, dk, WIDE) - guesses, 0.0)
+        sums(room, n, NET).store(sums(room, n, NET).load(guesses.type.layout) + guesses - starting)
+    dk += own * wide(q.load(WIDE))
     if NORMALISE:
-        dk = through_the_norm(dk, k.load(WIDE), by_row(weights, n, K_NORM, WIDE))
+        dk = through_the_norm(room, dk, k, by_row(weights, n, K_NORM, WIDE), WIDE)
     barrier()
     k.store(dk.to(DTYPE))

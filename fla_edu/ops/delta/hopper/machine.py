@@ -41,6 +41,14 @@ def tiles(STAGES: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, DTYPE
     return gl.allocate_shared_memory(DTYPE, [STAGES, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16))
 
 
+@constexpr_function
+def in_lines(size: int) -> Any:
+    """A square in shared memory as `[size / 8, size, 8]`, which the tensor cores read without a swizzle."""
+    steps = [1 << bit for bit in range(size.bit_length() - 1)]
+    columns, rows = [[0, step] for step in steps], [[step, 0] for step in steps]
+    return gl.SharedLinearLayout(columns[:3] + rows + columns[3:], alignment=1024)
+
+
 @jit
 def vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr) -> Shared:
     return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -89,6 +97,24 @@ def transposed(tile: Shared) -> Shared:
 def operand(x: tl.tensor, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> tl.tensor:
     """A result, rounded, as the left operand of a product with the layout `RESULT`. No entry leaves its thread."""
     return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, RESULT, 2))
+
+
+@jit
+def wide(x: tl.tensor) -> tl.tensor:
+    """A 16-bit tile in float32. For a pair of bfloat16 this takes two instructions, and `x.to` three."""
+    if x.dtype == gl.bfloat16:
+        return gl.inline_asm_elementwise(
+            "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }", "=r,=r,r", [x],
+            gl.float32, is_pure=True, pack=2,
+        )
+    else:
+        return x.to(gl.float32)
+
+
+@jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask the L2 cache for the lines at some addresses. Nothing waits for them, and a wrong address does no harm."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @jit

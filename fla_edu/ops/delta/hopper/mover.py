@@ -10,11 +10,13 @@ import triton.language as tl
 
 from fla_edu.ops.common.activation import Gate, fetch_gate, load_gate
 from fla_edu.ops.common.pieces import Piece
-from fla_edu.ops.common.tiles import Constant, Head, Rows, View, addresses, head_of, store_rows
-from fla_edu.ops.delta.hopper.machine import CHUNK, send, stage_of
+from fla_edu.ops.common.tiles import Constant, Head, Rows, View, head_of
+from fla_edu.ops.delta.hopper.machine import CHUNK, prefetch, send, stage_of
 from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import TOKENS, inverse_lengths, weigh
 from fla_edu.runtime.gluon import Shared, async_copy, async_load, constexpr_function, gl, hopper, jit
+
+HALVES = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))  # a thread for each half of a row
 
 
 class Given(NamedTuple):
@@ -66,10 +68,18 @@ def rows_of(owned: Owned, n: tl.tensor, LAYOUT: gl.constexpr) -> Rows:
 
 
 @jit
-def band(owned: Owned, n: tl.tensor, first: tl.tensor, LAYOUT: gl.constexpr) -> Rows:
-    """Sixteen of them. The mover has too few registers for a whole tile."""
-    t = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
-    return Rows(start=start_of(owned, n) + first, t=t, size=size_of(owned, n) - first)
+def band(
+    x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, FIRST: gl.constexpr, HEIGHT: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to some rows of chunk `n` of `x`, and which of those exist. The mover has no registers for a whole tile.
+
+    Each thread's rows are a fixed distance apart, so it works out one address and the instructions add the rest.
+    """
+    t = gl.arange(0, HEIGHT, gl.SliceLayout(1, whole_rows(WIDTH)))[:, None]
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, whole_rows(WIDTH)))[None, :]
+    first = x.first + start_of(owned, n) * x.stride + column
+    return first + (t * x.stride + columns) + FIRST * x.stride, t < size_of(owned, n) - FIRST
 
 
 @jit
@@ -77,14 +87,32 @@ def fetch(
     tile: Shared, x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, WIDTH: gl.constexpr, ALIGNED: gl.constexpr
 ) -> None:
     """Begin to copy chunk `n` of `x` into a tile, from a `column` on. What overhangs becomes zeros."""
-    LAYOUT: gl.constexpr = whole_rows(tile.shape[1])
-    columns = column + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
-    for first in gl.static_range(0, CHUNK, 16):
-        pointers, inside = addresses(x, band(owned, n, first, LAYOUT), columns, WIDTH)
-        if ALIGNED:
-            async_load(tile.slice(first, 16), pointers, inside)
-        else:
-            tile.slice(first, 16).store(gl.load(pointers, inside, other=0.0))
+    if ALIGNED:
+        pointers, inside = band(x, owned, n, column, 0, CHUNK, tile.shape[1])
+        async_load(tile, pointers, inside & (column < WIDTH))
+    else:
+        for first in gl.static_range(0, CHUNK, 16):
+            pointers, inside = band(x, owned, n, column, first, 16, tile.shape[1])
+            tile.slice(first, 16).store(gl.load(pointers, inside & (column < WIDTH), other=0.0))
+
+
+@jit
+def expect(x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, WIDTH: gl.constexpr) -> None:
+    """Have a tile that is `WIDTH` wide brought to the L2 cache, a turn before `fetch` has room for it."""
+    t = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, HALVES)), size_of(owned, n) - 1)[:, None]
+    halves = gl.arange(0, 2, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // 2)
+    prefetch(x.first + (start_of(owned, n) + t) * x.stride + column + halves)
+
+
+@jit
+def expect_keys(x: Given, owned: Owned, n: tl.tensor, QUERIES: gl.constexpr) -> None:
+    batch, head = owned.piece.batch, owned.head
+    expect(head_of(x.k, batch, head), owned, n, 0, x.K)
+    if QUERIES:
+        expect(head_of(x.q, batch, head), owned, n, 0, x.K)
+    if x.g.given is not None:
+        expect(head_of(x.g.given, batch, head), owned, n, 0, 1)
+    expect(head_of(x.beta.given, batch, head), owned, n, 0, 1)
 
 
 @jit
@@ -96,12 +124,11 @@ def land() -> None:
 
 
 @jit
-def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, WIDTH: gl.constexpr) -> None:
+def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor, column: tl.tensor) -> None:
     """The reverse of `fetch`."""
-    LAYOUT: gl.constexpr = whole_rows(tile.shape[1])
-    columns = column + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
-    for first in gl.static_range(0, CHUNK, 16):
-        store_rows(x, band(owned, n, first, LAYOUT), columns, WIDTH, tile.slice(first, 16).load(LAYOUT))
+    for first in gl.static_range(0, CHUNK, 32):
+        pointers, inside = band(x, owned, n, column, first, 32, tile.shape[1])
+        gl.store(pointers, tile.slice(first, 32).load(whole_rows(tile.shape[1])), inside)
 
 
 @jit

@@ -50,7 +50,7 @@ def call_for(x: Inputs, precision: str) -> Call:
     """A program has a square tile of the state, and a multiprocessor to itself: it counts as eight warps."""
     K, V, chunk = x.k.shape[3], x.v.shape[3], CHUNK.value
     square = Tiles(BK=K, BV=K, warps=8, stages=0)
-    settings = Settings(chunk=chunk, interval=chunk, prepare=square, scan=square, gradients=square)
+    settings = Settings(chunk=chunk, interval=chunk, prepare=square, scan=square, gradients=square, scheduled=True)
     card = hardware.describe(x.v.device)
     return Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)
 

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.pieces import Piece, locate
+from fla_edu.ops.common.pieces import Piece
 from fla_edu.ops.common.tiles import Buffer, Constant, peel
-from fla_edu.ops.delta.hopper.machine import CHUNK, in_rows
+from fla_edu.ops.delta.hopper.machine import CHUNK, in_rows, prefetch
 from fla_edu.ops.delta.hopper.mover import Given, Owned
+from fla_edu.ops.delta.hopper.schedule import piece_for
 from fla_edu.ops.engine.chunks import first_slot
 from fla_edu.ops.engine.states import load_state, store_state
 from fla_edu.runtime.gluon import gl, jit
@@ -36,13 +37,13 @@ def comes_last(ends: Ends, piece: Piece) -> tl.tensor:
 
 @jit
 def own(
-    x: Given, ends: Ends, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor,
-    H: tl.tensor,
+    x: Given, ends: Ends, order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    length: tl.tensor, H: tl.tensor,
 ) -> tuple[Owned, tl.tensor]:
     """This program's share, and whether there is anything to do. A tile past the values is the identity's."""
     tile, rest = peel(gl.program_id(0), x.V // x.K + (0 if ends.transitions is None else 1))
-    head, slot = peel(rest, H)
-    piece = locate(slot, cu_seqlens, T, N, segments, length)
+    head, rank = peel(rest, H)
+    piece = piece_for(rank, order, cu_seqlens, T, N, segments, length, 1 if ends.SUMMARISE and not ends.REVERSE else 0)
     first = piece.start // CHUNK
     chunks = gl.where(piece.start < piece.end, gl.cdiv(piece.end, CHUNK) - first, 0)
     index = (first_slot(piece, cu_seqlens, T, CHUNK) + first) * H + head
@@ -89,6 +90,11 @@ def leave(ends: Ends, owned: Owned, stateT: tl.tensor, K: gl.constexpr, V: gl.co
 
 
 @jit
+def saved_start(states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> tl.tensor:
+    return states + ((owned.index + n * owned.H) * (V // K) + owned.tile) * (K * K)
+
+
+@jit
 def saved_state(
     states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr, LAYOUT: gl.constexpr
 ) -> tl.tensor:
@@ -98,5 +104,10 @@ def saved_state(
     the scanner stores them itself.
     """
     values, keys = gl.arange(0, K, gl.SliceLayout(1, LAYOUT)), gl.arange(0, K, gl.SliceLayout(0, LAYOUT))
-    first = states + ((owned.index + n * owned.H) * (V // K) + owned.tile) * (K * K)
-    return first + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
+    return saved_start(states, owned, n, K, V) + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
+
+
+@jit
+def expect_state(states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> None:
+    lines = gl.arange(0, K * K // 64, gl.BlockedLayout([1], [32], [4], [0]))
+    prefetch(saved_start(states, owned, n, K, V) + 64 * lines)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fla_edu.ops.common import gates
 from fla_edu.ops.common.l2norm import EPSILON, squares
-from fla_edu.ops.delta.hopper.machine import CHUNK, vectors
+from fla_edu.ops.delta.hopper.machine import CHUNK, vectors, wide
 from fla_edu.runtime.gluon import Shared, gl, jit
 
 G = gl.constexpr(0)  # the running sum of the gates, in base 2
@@ -20,7 +20,7 @@ ACROSS = gl.constexpr(8)  # the decay over the whole chunk, in every entry
 KINDS = gl.constexpr(9)
 
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has the whole chunk, and needs no other
-HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0]))  # two threads add up a row
+HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # two threads add up a row
 
 
 @jit
@@ -62,7 +62,7 @@ def inverse_lengths(tile: Shared) -> tl.tensor:
     total = gl.full([CHUNK], EPSILON, gl.float32, gl.SliceLayout(1, HALF_ROWS))
     WIDTH: gl.constexpr = tile.shape[1]
     for first in gl.static_range(0, WIDTH, 64):
-        total += squares(tile.slice(first, 64, dim=1).load(HALF_ROWS))
+        total += squares(wide(tile.slice(first, 64, dim=1).load(HALF_ROWS)))
     return gl.convert_layout(gl.rsqrt(total), TOKENS)
 
 
