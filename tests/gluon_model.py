@@ -221,7 +221,7 @@ def modelled(last_first=False):
         if turns.failure:
             raise turns.failure
 
-    same = "abs cdiv exp2 join load log2 max maximum minimum program_id rsqrt split store sum where".split()
+    same = "abs cdiv exp2 gather join load log2 max maximum minimum program_id rsqrt split store sum where".split()
     members = {(gl, name): passed_on(name) for name in same} | {
         (gl, "allocate_shared_memory"): allocate,
         (gl, "arange"): lambda start, end, layout: tl.arange(int(start), int(end)),

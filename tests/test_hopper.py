@@ -11,6 +11,7 @@ from gluon_model import Hazard, modelled
 from offline import compiling
 from support import (
     DEVICE,
+    TOLERANCE,
     assert_close,
     assert_same,
     assert_within,
@@ -38,6 +39,7 @@ LAPS = SHORT._replace(T=270)  # each ring is used more than once
 
 pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
 on_the_model = pytest.mark.skipif(DEVICE == "cuda", reason="it is about the model")
+sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
 def admitted():
@@ -69,10 +71,11 @@ def large(*case):
     ],
     ids=str,
 )
-def test_outputs_and_gradients(name, shape):
+@sixteen_bits
+def test_outputs_and_gradients(name, shape, dtype):
     op = OPERATORS[name]
     with on_hopper(last_first=shape.K == 64):
-        check(op, draw(op, shape), "triton", **packing(op, shape))
+        check(op, draw(op, shape, dtype), "triton", **packing(op, shape))
 
 
 @pytest.mark.parametrize("offsets", [None, pytest.param((0, 30, 250, 256), marks=pytest.mark.full)])
@@ -86,16 +89,18 @@ def test_states_pass_through_whole_segments(offsets):
 
 
 @pytest.mark.parametrize("gate", [0, -30, -math.inf])
-def test_extreme_gates_and_steps(gate):
-    x = draw(GATED, SHORT)
+@sixteen_bits
+def test_extreme_gates_and_steps(gate, dtype):
+    x = draw(GATED, SHORT, dtype)
     x["g"][:, slice(5, None, 20) if gate == -math.inf else slice(None)] = gate
     x["beta"][:, ::3], x["beta"][:, 1::9], x["beta"][:, 2::9] = 0, 1e-20, 2
     with on_hopper():
         check(GATED, x, "triton")
 
 
-def test_rows_of_any_length_are_normalised():
-    x = draw(NORMALISING, SHORT)
+@sixteen_bits
+def test_rows_of_any_length_are_normalised(dtype):
+    x = draw(NORMALISING, SHORT, dtype)
     x["q"][:, 3] *= 1e-3
     x["k"][:, 4] *= 1e4
     x["q"][:, 7] = x["k"][:, 8] = 0
@@ -114,6 +119,29 @@ def test_bfloat16_keeps_its_range():
 
     with on_hopper():
         assert_close(run(2.0**40), run(1), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {"q": 2**-8, "k": 2**-8, "v": 512, "beta": 65536, "S": 1e5, "o": 2**-8},
+        {"q": 2**14, "k": 2**10, "v": 2**-3, "beta": 2**-20, "S": 2**-13, "o": 2**-12},
+        {"q": 2**-10, "k": 2**-4, "v": 2**11, "o": 2**11, "beta": 2**-4, "S": 1},
+        {"beta": 0},
+        {"q": 0},
+    ],
+    ids=["states and updates", "scores", "gradients of the scores", "no writes", "no reads"],
+)
+def test_float16_keeps_its_range(factors):
+    """Tiles far beyond 65,504, or far below 1, where the results that are compared fit."""
+    x = {name: t * factors.get(name, 1) for name, t in draw(GATED, SHORT, torch.float16).items()}
+    weights = {"o": draw(GATED, SHORT, torch.float16, seed=1)["v"] * factors.get("o", 1)}
+    with on_hopper():
+        got = compare.with_gradients(lambda x: GATED(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(GATED, x), compare.leaves(x, torch.float64), weights)
+    fits = [name for name, t in want.items() if got[name].dtype != torch.float16 or 1e-3 < t.abs().max() < 65504]
+    assert len(fits) >= 4 and not any(t.isnan().any() for t in got.values())
+    assert_close(*({name: y[name] for name in fits} for y in (got, want)), TOLERANCE[torch.float16])
 
 
 def test_the_paths_through_a_short_sequence_are_not_rounded():
@@ -172,7 +200,7 @@ def test_it_is_repeatable_under_load():
 
 @pytest.mark.parametrize(
     ("dtype", "K", "V", "reason"),
-    [(torch.float16, 128, 128, "float16"), (torch.bfloat16, 96, 96, "96"), (torch.bfloat16, 128, 64, "128 and 64")],
+    [(torch.float32, 128, 128, "float32"), (torch.bfloat16, 96, 96, "96"), (torch.bfloat16, 128, 64, "128 and 64")],
 )
 def test_it_says_why_it_declines(dtype, K, V, reason):
     x = Inputs._make(torch.empty(1, 1, 1, width, dtype=dtype) for width in (K, K, V, *[1] * 6))

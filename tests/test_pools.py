@@ -56,8 +56,9 @@ def test_a_step(name, call, backend):
     want = wanted(op, x, slots, accepted, offsets)
     assert_close(got, want, TOLERANCE[torch.float32])
     assert_the_rest_is_untouched(got, x, want)
-    if backend == "triton" and not op.taylor:
-        assert {kernel for kernel, *_ in launches} - {"zero_padding_kernel"} == {"pool_kernel"}
+    if backend == "triton":
+        ran = {kernel for kernel, *_ in launches} - {"zero_padding_kernel"}
+        assert ran == {"based_pool_kernel" if op.taylor else "pool_kernel"}
 
 
 @operators(lambda op: op.stateful)

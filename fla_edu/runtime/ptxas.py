@@ -23,9 +23,9 @@ from triton.runtime import driver
 from fla_edu.runtime import readers
 from fla_edu.runtime.backend import triton_release
 
-NAME = "fla_edu-descriptors-1"  # for Triton's cache keys
+NAME = "fla_edu-descriptors-2"  # for Triton's cache keys
 WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+),")
-SUM = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d{19});")
+SUM = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d{10,19});")  # the constant reaches into the upper half
 
 _lock = threading.RLock()
 

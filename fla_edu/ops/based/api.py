@@ -13,6 +13,7 @@ from fla_edu.ops.based import naive, settings
 from fla_edu.ops.based.records import Algorithm, Inputs, Options, Saved
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.decoding import decode_operator, is_short
+from fla_edu.ops.common.pools import Slots
 from fla_edu.ops.common.sizes import sequences, state_dtype
 from fla_edu.ops.common.stateful import Stateful
 from fla_edu.ops.common.torch_loop import Loop
@@ -230,5 +231,11 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     return Results(o=o, final=final, saved=empty_saved(x.v, options.use_norm))
 
 
+def _on_a_pool(x: Inputs, options: Options, slots: Slots) -> Tensor:
+    from fla_edu.ops.based.pool import on_a_pool
+
+    return on_a_pool(x, options, slots)
+
+
 _operator = Operator("based", forward=_forward, backward=_backward, shapes=_shapes)
-_stateful = Stateful(_operator, run=_at_any_width)
+_stateful = Stateful(_operator, run=_at_any_width, on_a_pool=_on_a_pool, empty=_empty_states)

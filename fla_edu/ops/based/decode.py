@@ -78,19 +78,23 @@ def based_decode_kernel(
         tl.debug_barrier()  # the next token reads what this one wrote
 
 
-@replayed
-def decode(x: Inputs, options: Options) -> Results:
-    """The final states are made even if nobody wants them: they are the kernel's working memory."""
-    B, T, H, V = x.v.shape
-    N, K = sequences(x.v, x.cu_seqlens), x.q.shape[3]
+def plan_for(x: Inputs) -> tuple[BasedPlan, int]:
+    """And `BF`."""
+    K, V = x.q.shape[3], x.v.shape[3]
     F, BV = feature_count(K), tile_for(V, 16, 256)
     features = DECODE_ENTRIES // BV
     plan = BasedPlan(K=constant(K), V=constant(V), F=constant(F), BV=constant(BV), FEATURES=constant(features))
+    return plan, tile_for(F, features, 1024)
+
+
+@replayed
+def decode(x: Inputs, options: Options) -> Results:
+    """The final states are made even if nobody wants them: they are the kernel's working memory."""
+    (B, T, H, V), N = x.v.shape, sequences(x.v, x.cu_seqlens)
     o = new_output(x.v, (B, T, H, V), x.v.dtype, x.cu_seqlens)
-    final = empty(x.v, (N, H, F, V + 1), torch.float32)
+    final = empty(x.v, (N, H, feature_count(x.q.shape[3]), V + 1), torch.float32)
     launch(
         based_decode_kernel, N * H, x.v.device, view(x.q, H), view(x.k, H), view(x.v, H), o, contiguous(x.initial),
-        final, x.cu_seqlens, options.scale, T, H, plan, tile_for(F, features, 1024), options.use_norm,
-        num_warps=DECODE_WARPS,
+        final, x.cu_seqlens, options.scale, T, H, *plan_for(x), options.use_norm, num_warps=DECODE_WARPS,
     )
     return Results(o=o, final=final if options.want_final else None)

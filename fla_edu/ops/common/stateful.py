@@ -28,13 +28,15 @@ class Stateful:
         run: Is called in place of the operator.
         on_a_pool: A kernel's step on the pool `x.initial`, as `(x, options, slots) -> o`. Without one, the states are
             copied out of the pool and back.
+        empty: Makes room for the final states of `x`, if they are not `[N, H, K, V]`.
     """
 
     def __init__(
         self, operator: Operator[Any, Any], *, run: Recurrence | None = None,
         on_a_pool: Callable[[Any, Any, Slots], Tensor] | None = None,
+        empty: Callable[[Any], Tensor] = lambda x: empty_states(x.q, x.v, x.cu_seqlens),
     ) -> None:
-        self.operator, self.run, self.on_a_pool = operator, run or operator, on_a_pool
+        self.operator, self.run, self.on_a_pool, self.empty = operator, run or operator, on_a_pool, empty
         arguments = operator.arguments.replace("Tensor? initial", "Tensor(a!) initial")
         self.pool_operation = torch.library.custom_op(
             f"fla_edu::{operator.name}_pool", self._flat_step, mutates_args=("initial",),
@@ -81,7 +83,7 @@ class Stateful:
     def _invariant(self, x: Any, options: Any, backend: str, asked: Asked) -> tuple[Tensor, Any]:
         """The token loop's tiles are the same in any batch, so a decode step can still be one launch."""
         if asked.decoding and not needs_gradient(*x) and self._has_a_step(x, backend):
-            final = empty_states(x.q, x.v, x.cu_seqlens)
+            final = self.empty(x)
             final = final.zero_() if x.initial is None else final.copy_(x.initial)
             o = self._in_place(x._replace(initial=final), options, backend, asked, IN_ORDER)
         else:

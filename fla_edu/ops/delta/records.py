@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The portable kernels save the members of `Cuts` and of `Prepared`, and Hopper's the transitions and `states`.
+    """The portable kernels save the members of `Cuts` and of `Prepared`, and Hopper's the transitions and `Kept`.
 
     With heads of 128, the inverses and scores together are the size of `q`. Finding them again in the backward would
     make a training call a tenth slower.
@@ -47,3 +47,4 @@ class Saved(NamedTuple):
     inverses: Any = None
     scores: Any = None
     states: Any = None
+    units: Any = None

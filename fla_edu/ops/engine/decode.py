@@ -23,8 +23,7 @@ from fla_edu.runtime.replay import contiguous, empty
 # The entries of the state for one program. They do not depend on the batch size, so neither do a sequence's results.
 # At batch 1, 8,192 leave too few programs and take a fifth longer. At batch 256, 2,048 take up to a tenth longer.
 ENTRIES = 4096
-MIRRORED_ENTRIES = 16384  # a whole state of 128 x 128, as the output then sums over the columns
-MIRRORED_OPTIONS = {"num_warps": 8, "maxnreg": 128}  # two such programs fit on a multiprocessor
+MIRRORED_ENTRIES = 16384  # a whole state of 128 x 128, as the output then sums over the columns. Eight warps spill
 
 
 class FamilyRecord(NamedTuple):
@@ -79,11 +78,10 @@ def decode_kernel(
         store_state(final, index.to(tl.int64), keys, values, K, V, MIRRORED, state)
 
 
-def tiles_for(K: int, V: int, mirrored: bool) -> tuple[int, int, dict[str, int]]:
-    """`BK`, `BV` and the options of the launch."""
+def tiles_for(K: int, V: int, mirrored: bool, entries: int = ENTRIES) -> tuple[int, int]:
+    """`BK` and `BV`."""
     BK = tile_for(K, 16, 512)
-    BV = tile_for(V, 16, (MIRRORED_ENTRIES if mirrored else ENTRIES) // BK)
-    return BK, BV, MIRRORED_OPTIONS if BK * BV == MIRRORED_ENTRIES else {}
+    return BK, tile_for(V, 16, (MIRRORED_ENTRIES if mirrored else entries) // BK)
 
 
 def decode(
@@ -92,12 +90,12 @@ def decode(
 ) -> Results:
     """Run a family's `token` on its `inputs`. The output is shaped and typed `like`."""
     B, T, H, width = like.shape
-    N, (BK, BV, options) = sequences(like, cu_seqlens), tiles_for(K, V, mirrored)
+    N, (BK, BV) = sequences(like, cu_seqlens), tiles_for(K, V, mirrored)
     shares = cdiv(V, BV) if mirrored else 1
     o = new_output(like, (B, T, H * shares, width), like.dtype if shares == 1 else torch.float32, cu_seqlens)
     final = empty(like, (N, H, V, K) if mirrored else (N, H, K, V), torch.float32) if want_final else None
     launch(
         decode_kernel, N * H * cdiv(V, BV), like.device, inputs, o, contiguous(initial), final, cu_seqlens, scale, T, H,
-        K, V, BK, BV, token, mirrored, **options,
+        K, V, BK, BV, token, mirrored,
     )
     return Results(o=o if shares == 1 else add_partials(o, H, like.dtype), final=final)

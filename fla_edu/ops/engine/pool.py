@@ -15,6 +15,10 @@ from fla_edu.ops.common.tiles import Buffer, peel
 from fla_edu.ops.engine.decode import FamilyRecord, Token, store_output, tiles_for
 from fla_edu.runtime.launch import launch
 
+# Of the state, for one program. With half as many, a tile's rows are single cache lines, and with the slots in a random
+# order a step at batch 256 takes a tenth longer.
+ENTRIES = 8192
+
 
 class Pool(NamedTuple):
     """`[slots, H, K, V]` with any strides, so that a state may lie transposed, or inside a larger page."""
@@ -70,12 +74,12 @@ def step(
     (B, T, H, width), N, table = like.shape, sequences(like, cu_seqlens), table_for(slots, pool, like, cu_seqlens)
     key, value = (3, 2) if mirrored else (2, 3)
     K, V = pool.shape[key], pool.shape[value]
-    BK, BV, options = tiles_for(K, V, mirrored)
+    BK, BV = tiles_for(K, V, mirrored, ENTRIES)
     shares = cdiv(V, BV) if mirrored else 1
     o = new_output(like, (B, T, H * shares, width), like.dtype if shares == 1 else torch.float32, cu_seqlens)
     states = Pool(data=pool, slot=pool.stride(0), head=pool.stride(1), key=pool.stride(key), value=pool.stride(value))
     launch(
         pool_kernel, N * H * cdiv(V, BV), like.device, inputs, o, states, table, cu_seqlens, scale, T, H, N,
-        pool.shape[0], K, V, BK, BV, token, mirrored, **options, **ASSERTING,
+        pool.shape[0], K, V, BK, BV, token, mirrored, **ASSERTING,
     )
     return o if shares == 1 else add_partials(o, H, like.dtype)

@@ -30,6 +30,7 @@ from fla_edu.ops.delta.hopper.gradients import (
     NET,
     SUMS,
     Room,
+    Units,
     gradients,
     row_sums,
     scan_back,
@@ -38,21 +39,34 @@ from fla_edu.ops.delta.hopper.gradients import (
     update_again,
 )
 from fla_edu.ops.delta.hopper.machine import CHUNK, in_lines, publish, send, signals, stage_of, tiles, vectors, wait_for
-from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, expect, expect_keys, fetch, land, rows_of, size_of, whole_rows
+from fla_edu.ops.delta.hopper.mover import (
+    Given,
+    Owned,
+    deliver,
+    expect,
+    fetch,
+    fetch_gates,
+    keys_of,
+    land,
+    rows_of,
+    size_of,
+    values_of,
+    weigh_keys,
+    whole_rows,
+)
+from fla_edu.ops.delta.hopper.ranges import store_in_range
 from fla_edu.ops.delta.hopper.schedule import schedule
 from fla_edu.ops.delta.hopper.solver import Keys, solver
-from fla_edu.ops.delta.hopper.states import Ends, entering, expect_state, leave, own, saved_state
+from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
 from fla_edu.ops.delta.hopper.weights import BETA, TOKENS, WRITING, across, new_weights, vector
 from fla_edu.ops.delta.records import Inputs, Options, Saved
 from fla_edu.ops.engine.gather import gather
 from fla_edu.ops.engine.split import Cuts, combine, heads_to_split
 from fla_edu.ops.engine.states import load_state
-from fla_edu.runtime.gluon import async_load, gl, jit
+from fla_edu.runtime.gluon import gl, jit
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Upstream
 from fla_edu.runtime.replay import contiguous, empty, replayed
-
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [1, 4], [1, 0]))  # neighbours go down a saved state's columns
 
 
 class Later(NamedTuple):
@@ -61,7 +75,7 @@ class Later(NamedTuple):
     do: View
     initial: Buffer  # [N, H, K, V], or None
     dfinal: Buffer
-    states: Buffer  # from the forward
+    kept: Kept
     GRADIENTS: Constant  # or else the launch only summarises
 
 
@@ -91,6 +105,12 @@ def unrounded_passing(x: Given, later: Later, owned: Owned) -> tl.tensor:
 
 
 @jit
+def flipped(x: tl.tensor) -> tl.tensor:
+    """With this, a sum from the end takes half the shuffles of `tl.cumsum(reverse=True)`."""
+    return gl.gather(x, CHUNK - 1 - gl.arange(0, CHUNK, TOKENS), 0)
+
+
+@jit
 def deliver_gates(
     x: Given, later: Later, found: Found, keys: Keys, room: Room, owned: Owned, n: tl.tensor, turn: tl.tensor,
     T: tl.tensor,
@@ -101,8 +121,8 @@ def deliver_gates(
     real = rows.t < rows.size
 
     # 7. The step size: `dv . (v - guess)` is `beta * dbeta`.
-    dbeta = total(sums(room, turn, DV_V), TOKENS) + total(sums(room, turn, GUESSES), TOKENS)
-    dbeta /= nonzero(vector(keys.weights, turn, BETA).load(TOKENS))
+    beta, dv_v = nonzero(vector(keys.weights, turn, BETA).load(TOKENS)), total(sums(room, turn, DV_V), TOKENS)
+    dbeta = ((beta * dv_v if room.v.dtype == gl.float16 else dv_v) + total(sums(room, turn, GUESSES), TOKENS)) / beta
     if x.beta.RAW:
         dbeta = load_gate_backward(x.beta, dbeta, batch, head, rows, None)
     gl.store(found.dbeta + at, dbeta.to(found.dbeta.dtype.element_ty), real)
@@ -116,7 +136,7 @@ def deliver_gates(
                 passing = unrounded_passing(x, later, owned)
         leaving = vector(keys.weights, turn, WRITING).load(TOKENS) * total(sums(room, turn, LEAVING), TOKENS)
         dg = across(keys.weights, turn) * passing + gl.sum(gl.where(rows.t < rows.size - 1, leaving, 0.0), 0)
-        dg += tl.cumsum(total(sums(room, turn, NET), TOKENS), 0, reverse=True)
+        dg += flipped(tl.cumsum(flipped(total(sums(room, turn, NET), TOKENS)), 0))
         if x.g.RAW:
             share = (owned.index + n * owned.H) * found.TILES + owned.tile
             dg = activated_backward(x.g, g, dg, real, head, 0, 1, found.dparameters, share)
@@ -130,59 +150,68 @@ def mover(
     x: Given, later: Later, found: Found, keys: Keys, room: Room, owned: Owned, scale: tl.tensor, T: tl.tensor
 ) -> None:
     """In each turn it sees the last turn's chunk out, and brings this turn's values and the next one's keys."""
-    batch, head, column = owned.piece.batch, owned.head, owned.tile * x.K
+    q, k, do = keys_of(x.q, owned), keys_of(x.k, owned), values_of(later.do, owned, x.K)
+    if later.GRADIENTS:
+        v, dv, share = values_of(x.v, owned, x.K), values_of(found.dv, owned, x.K), owned.head * found.TILES + owned.tile
+        dq, dk = head_of(found.dq, owned.piece.batch, share), head_of(found.dk, owned.piece.batch, share)
     for turn in tl.range(-1, owned.chunks + 1, disable_licm=True):
         n = owned.chunks - 1 - turn
         arriving = (turn >= 0) & (n >= 0)
         if turn > 0:
             wait_for(room.used, turn - 1)
         if later.GRADIENTS:
-            share = head * found.TILES + owned.tile
             if arriving:
-                async_load(room.stateT, saved_state(later.states, owned, n, x.K, x.V, LINES))
+                fetch_state(room.stateT, later.kept, kept_index(owned, n, found.TILES))
             if turn > 0:
-                deliver(room.v, head_of(found.dv, batch, head), owned, n + 1, column)
-                deliver(room.do, head_of(found.dq, batch, share), owned, n + 1, 0)
+                deliver(room.v, dv, owned, n + 1)
+                deliver(room.do, dq, owned, n + 1)
         if arriving:
-            fetch(room.do, head_of(later.do, batch, head), owned, n, column, x.V, x.ALIGNED)
+            fetch(room.do, do, owned, n, x.ALIGNED)
             if later.GRADIENTS:
-                fetch(room.v, head_of(x.v, batch, head), owned, n, column, x.V, x.ALIGNED)
+                fetch(room.v, v, owned, n, x.ALIGNED)
             land()
             send(room.fetched, turn)
+        if n > 0:
+            expect(k, owned, n - 1, x.K)
+            expect(q, owned, n - 1, x.K)
         if turn > 0:
             wait_for(room.done, turn - 1)
             if later.GRADIENTS:
-                deliver(stage_of(keys.k, turn - 1), head_of(found.dk, batch, share), owned, n + 1, 0)
+                deliver(stage_of(keys.k, turn - 1), dk, owned, n + 1)
                 deliver_gates(x, later, found, keys, room, owned, n + 1, turn - 1, T)
         if n > 0:
-            bring_keys(x, keys, owned, n - 1, turn + 1, scale, True)
-            expect(head_of(later.do, batch, head), owned, n - 1, column, x.K)
+            g, beta = fetch_gates(x, owned, n - 1)
+            fetch(stage_of(keys.k, turn + 1), k, owned, n - 1, x.ALIGNED)
+            fetch(stage_of(keys.q, turn + 1), q, owned, n - 1, x.ALIGNED)
+            weigh_keys(x, keys, owned, n - 1, turn + 1, g, beta, scale, True)
+            expect(do, owned, n - 1, x.K)
             if later.GRADIENTS:
-                expect(head_of(x.v, batch, head), owned, n - 1, column, x.K)
-                expect_state(later.states, owned, n - 1, x.K, x.V)
-        if n > 1:
-            expect_keys(x, owned, n - 2, True)
+                expect(v, owned, n - 1, x.K)
+                expect_state(later.kept, kept_index(owned, n - 1, found.TILES), x.K)
 
 
 @jit
 def scanner(
-    keys: Keys, room: Room, ends: Ends, owned: Owned, scale: tl.tensor, V: gl.constexpr, NORMALISE: gl.constexpr,
-    GATED: gl.constexpr,
+    keys: Keys, room: Room, ends: Ends, kept: Kept, owned: Owned, scale: tl.tensor, V: gl.constexpr,
+    NORMALISE: gl.constexpr, GATED: gl.constexpr,
 ) -> None:
     K: gl.constexpr = keys.k.shape[2]
     dstateT = entering(ends, owned, K, V)
     for turn in tl.range(owned.chunks, disable_licm=True):
-        room.dstateT.store(dstateT.to(room.dstateT.dtype))
+        n = owned.chunks - 1 - turn
+        state_unit = 1.0 if kept.units is None else gl.load(kept.units + kept_index(owned, n, V // K))
+        dstate_unit = store_in_range(room.dstateT, dstateT, room.passed)
         publish()
         wait_for(keys.loaded, turn)
         wait_for(room.fetched, turn)
         if not ends.SUMMARISE:
-            update_again(keys, room, dstateT, turn, GATED)
-        dstateT = scan_back(keys, room, dstateT, turn, not ends.SUMMARISE)
+            u_unit = update_again(keys, room, dstateT, state_unit, turn, GATED)
+        dstateT, dv_unit = scan_back(keys, room, dstateT, dstate_unit, turn, not ends.SUMMARISE)
         if ends.SUMMARISE:
             send(room.used, turn)
         else:
-            gradients(keys, room, turn, size_of(owned, owned.chunks - 1 - turn), scale, NORMALISE, GATED)
+            units = Units(state=state_unit, dstate=dstate_unit, u=u_unit, dv=dv_unit)
+            gradients(keys, room, units, turn, size_of(owned, n), scale, NORMALISE, GATED)
         send(room.done, turn)
     leave(ends, owned, dstateT, K, V)
 
@@ -211,7 +240,7 @@ def hopper_backward_kernel(
             [
                 (mover, (x, later, found, keys, room, owned, scale, T)),
                 (solver, (keys, room.used, owned.chunks, scale, True)),
-                (scanner, (keys, room, ends, owned, scale, x.V, x.NORMALISE, x.g.given is not None)),
+                (scanner, (keys, room, ends, later.kept, owned, scale, x.V, x.NORMALISE, x.g.given is not None)),
             ],
             [4, x.K // 16],
             [teams.SOLVER, teams.SCANNER],
@@ -224,13 +253,14 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     H, K, V, do = call.H, call.K, call.V, call.view(upstream.do)
     given, chosen, shares = settings.given(call, x, options, do), settings.BACKWARD[K], H * call.value_tiles
     plan, carries = schedule(call), empty(x.v, (call.cuts, H, K, V), torch.float32)
+    kept = Kept(states=saved.states, units=saved.units)
 
     def run(programs: int, final: Tensor | None = None, found: Found | None = None) -> None:
         ends = Ends(
             initial=dfinal, carries=carries, final=final, transitions=None, SUMMARISE=constant(found is None),
             REVERSE=constant(True),
         )
-        later = Later(do=do, initial=initial, dfinal=dfinal, states=saved.states, GRADIENTS=constant(bool(found)))
+        later = Later(do=do, initial=initial, dfinal=dfinal, kept=kept, GRADIENTS=constant(bool(found)))
         launch(
             hopper_backward_kernel, programs * call.value_tiles, call.device, given, ends, later,
             found, options.scale, plan.order, *call.pieces, H, chosen.teams, **chosen.options,

@@ -23,8 +23,8 @@ def declines(x: Inputs) -> str:
     K, V = x.k.shape[3], x.v.shape[3]
     if reason := untested(x.v.device):
         return reason
-    if x.v.dtype != torch.bfloat16:
-        return f"they need bfloat16, and the inputs are {x.v.dtype}"
+    if x.v.dtype not in (torch.bfloat16, torch.float16):
+        return f"they need 16 bits, and the inputs are {x.v.dtype}"
     if K not in (64, 128) or V % K:
         return f"they need keys of 64 or 128 and values of a multiple of that, not {K} and {V}"
     return ""

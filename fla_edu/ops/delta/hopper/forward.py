@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.pieces import VARYING
-from fla_edu.ops.common.tiles import View, head_of, optional_view
+from fla_edu.ops.common.tiles import View, optional_view
 from fla_edu.ops.delta.hopper import settings
 from fla_edu.ops.delta.hopper.machine import (
     CHUNK,
@@ -29,14 +29,36 @@ from fla_edu.ops.delta.hopper.machine import (
     start_adding,
     tiles,
     transposed,
+    vectors,
     wait_for,
     wide,
 )
-from fla_edu.ops.delta.hopper.mover import Given, Owned, bring_keys, deliver, expect, expect_keys, fetch
+from fla_edu.ops.delta.hopper.mover import (
+    Given,
+    Owned,
+    deliver,
+    expect,
+    fetch,
+    fetch_gates,
+    keys_of,
+    values_of,
+    weigh_keys,
+)
+from fla_edu.ops.delta.hopper.ranges import in_range, measure, narrowed, unit_from
 from fla_edu.ops.delta.hopper.schedule import schedule
-from fla_edu.ops.delta.hopper.solver import Keys, in_range, solver
-from fla_edu.ops.delta.hopper.states import Ends, entering, leave, own, saved_state
-from fla_edu.ops.delta.hopper.weights import BETA, GUESSING, READING, WRITING, across, by_column, new_weights
+from fla_edu.ops.delta.hopper.solver import Keys, solver
+from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave, own
+from fla_edu.ops.delta.hopper.weights import (
+    BETA,
+    GUESSING,
+    MAXIMA,
+    READING,
+    WRITING,
+    across,
+    by_column,
+    new_weights,
+    vector,
+)
 from fla_edu.ops.delta.records import Inputs, Options, Saved
 from fla_edu.ops.engine.call import Call
 from fla_edu.ops.engine.split import Cuts, combine, empty_cuts, heads_to_split
@@ -45,35 +67,43 @@ from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Results
 from fla_edu.runtime.replay import contiguous, empty, replayed
 
+NOTHING = Kept(states=None, units=None)
+
 
 @jit
 def mover(x: Given, o: View, keys: Keys, values: Shared, done: Shared, owned: Owned, scale: tl.tensor) -> None:
     STAGES: gl.constexpr = values.shape[0]
-    batch, head, column = owned.piece.batch, owned.head, owned.tile * x.K
+    q, k, v, real = keys_of(x.q, owned), keys_of(x.k, owned), values_of(x.v, owned, x.K), owned.tile < x.V // x.K
+    if o is not None:
+        output = values_of(o, owned, x.K)
     for n in tl.range(owned.chunks + STAGES, disable_licm=True):
+        g, beta = fetch_gates(x, owned, n)
         if n >= STAGES:
             wait_for(done, n - STAGES)
             if o is not None:
-                deliver(stage_of(values, n), head_of(o, batch, head), owned, n - STAGES, column)
+                deliver(stage_of(values, n), output, owned, n - STAGES)
         if n < owned.chunks:
-            fetch(stage_of(values, n), head_of(x.v, batch, head), owned, n, column, x.V, x.ALIGNED)
-            bring_keys(x, keys, owned, n, n, scale, o is not None)
-        if n + 1 < owned.chunks:
-            expect_keys(x, owned, n + 1, o is not None)
-            if column < x.V:
-                expect(head_of(x.v, batch, head), owned, n + 1, column, x.K)
+            fetch(stage_of(keys.k, n), k, owned, n, x.ALIGNED)
+            if o is not None:
+                fetch(stage_of(keys.q, n), q, owned, n, x.ALIGNED)
+            fetch(stage_of(values, n), v, owned, n, x.ALIGNED, o is not None or real)
+            weigh_keys(x, keys, owned, n, n, g, beta, scale, o is not None)
+        if o is not None and n + 1 < owned.chunks:
+            expect(k, owned, n + 1, x.K)
+            expect(q, owned, n + 1, x.K)
+            expect(v, owned, n + 1, x.K)
 
 
 @jit
-def aloneT_of(keys: Keys, n: tl.tensor, v: Shared, guessT: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+def aloneT_of(keys: Keys, n: tl.tensor, v: Shared, guessT: tl.tensor, unit: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
     """What each token would write if it were alone in its chunk."""
-    missing = wide(transposed(v).load(LAYOUT)) - by_column(keys.weights, n, GUESSING, LAYOUT) * guessT
+    missing = wide(transposed(v).load(LAYOUT)) - unit * by_column(keys.weights, n, GUESSING, LAYOUT) * guessT
     return by_column(keys.weights, n, BETA, LAYOUT) * missing
 
 
 @jit
 def scanner(
-    keys: Keys, values: Shared, done: Shared, ends: Ends, states: tl.tensor, owned: Owned, V: gl.constexpr
+    keys: Keys, values: Shared, done: Shared, maxima: Shared, ends: Ends, kept: Kept, owned: Owned, V: gl.constexpr
 ) -> None:
     """The state stays in registers, transposed, so that each result is the left operand of the next product."""
     K: gl.constexpr = keys.k.shape[2]
@@ -83,14 +113,18 @@ def scanner(
     stateT = entering(ends, owned, K, V)
     for n in range(owned.chunks):
         q, k, v = stage_of(keys.q, n), stage_of(keys.k, n), stage_of(values, n)
-        rounded = operand(stateT, DTYPE, TILE)
-        if states is not None:
-            gl.store(saved_state(states, owned, n, K, V, STATE), stateT.to(DTYPE))
+        state_unit = measure(stateT, maxima, DTYPE)
+        scaled = (stateT * (1 / state_unit)).to(DTYPE)
+        rounded = operand(scaled, DTYPE, TILE)
+        if kept.states is not None:
+            gl.store(kept_state(kept, kept_index(owned, n, V // K), K, STATE), scaled)
+        if kept.units is not None:
+            gl.store(kept.units + kept_index(owned, n, V // K), state_unit)
         wait_for(keys.loaded, n)
 
         # 3, 4. The keys and the queries read the entering state.
         guessT = finish_with(start(rounded, transposed(k), TILE), rounded)
-        aloneT, unit = in_range(aloneT_of(keys, n, v, guessT, TILE), TILE)
+        aloneT, alone_unit = in_range(aloneT_of(keys, n, v, guessT, state_unit, TILE), TILE)
         if not ends.SUMMARISE:
             oT = start(rounded, transposed(q), TILE)
         stateT *= across(keys.weights, n)
@@ -101,25 +135,28 @@ def scanner(
         wait_for(keys.solved, n)
         uT = start(aloneT, transposed(stage_of(keys.inverses, n)), TILE)
         if not ends.SUMMARISE:
-            oT *= by_column(keys.weights, n, READING, TILE)
-        uT = unit * finish_with(uT, aloneT)
+            oT *= state_unit * by_column(keys.weights, n, READING, TILE)
+        uT = alone_unit * finish_with(uT, aloneT)
 
         # 4. Attend inside the chunk, and write the chunk into the state.
-        written = operand(by_column(keys.weights, n, WRITING, TILE) * uT, DTYPE, STATE)
         if not ends.SUMMARISE:
-            updates = operand(uT, DTYPE, TILE)
-            oT = start_adding(updates, transposed(stage_of(keys.scores, n)), oT)
+            updates, o_unit = narrowed(uT, DTYPE, TILE)
+            o_unit *= unit_from(vector(keys.weights, n, MAXIMA), DTYPE)
+        written, unit = narrowed(by_column(keys.weights, n, WRITING, TILE) * uT, DTYPE, STATE)
+        stateT *= 1 / unit
+        if not ends.SUMMARISE:
+            oT = start_adding(updates, transposed(stage_of(keys.scores, n)), oT * (1 / o_unit))
         leaving = start_adding(written, k, stateT)
         if not ends.SUMMARISE:
-            transposed(v).store(finish_with(oT, updates, 1).to(DTYPE))
-        stateT = finish_with(leaving, written)
+            transposed(v).store((o_unit * finish_with(oT, updates, 1)).to(DTYPE))
+        stateT = unit * finish_with(leaving, written)
         send(done, n)
     leave(ends, owned, stateT, K, V)
 
 
 @jit(do_not_specialize=VARYING)
 def hopper_forward_kernel(
-    x: Given, ends: Ends, o: View, states: tl.tensor, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
+    x: Given, ends: Ends, o: View, kept: Kept, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
 ) -> None:
     """`o`, and the state that leaves a piece. The grid is (piece, head, tile of the values). Lessons 06 and 20."""
@@ -137,15 +174,18 @@ def hopper_forward_kernel(
             [
                 (mover, (x, o, keys, values, done, owned, scale)),
                 (solver, (keys, done, owned.chunks, scale, o is not None)),
-                (scanner, (keys, values, done, ends, states, owned, x.V)),
+                (scanner, (keys, values, done, vectors(1, x.K).index(0), ends, kept, owned, x.V)),
             ],
             [4, x.K // 16],
             [teams.SOLVER, teams.SCANNER],
         )
 
 
-def empty_states(call: Call) -> Tensor:
-    return call.to_save(call.chunks.slots * call.H * call.K * call.V, call.working_dtype)
+def empty_kept(call: Call) -> Kept:
+    count, dtype = call.chunks.slots * call.H * call.value_tiles, call.like.dtype
+    return Kept(
+        states=call.to_save(count * call.K * call.K, dtype), units=call.to_save(count) if dtype == torch.float16 else None
+    )
 
 
 @replayed
@@ -154,10 +194,10 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     given, cuts, chosen = settings.given(call, x, options), empty_cuts(call), settings.FORWARD[call.K]
     plan = schedule(call)
 
-    def run(programs: int, ends: Ends, o: Tensor | None = None, states: Tensor | None = None) -> None:
+    def run(programs: int, ends: Ends, o: Tensor | None = None, kept: Kept = NOTHING) -> None:
         launch(
             hopper_forward_kernel, programs, call.device, given, ends, optional_view(o, call.H),
-            states, options.scale, plan.order, *call.pieces, call.H, chosen.teams, **chosen.options,
+            kept, options.scale, plan.order, *call.pieces, call.H, chosen.teams, **chosen.options,
         )
 
     if (heads := heads_to_split(call)) is not None:  # where each piece of a long sequence starts from
@@ -168,20 +208,20 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
         run(plan.summaries * heads * (call.value_tiles + 1), summaries)
         combine(call, heads, cuts, reverse=False)
 
-    o, states = call.per_token(x.v.dtype, call.H, call.V), empty_states(call) if mode.training else None
+    o, kept = call.per_token(x.v.dtype, call.H, call.V), empty_kept(call) if mode.training else NOTHING
     final = empty(x.v, (call.pieces.N, call.H, call.K, call.V), torch.float32) if options.want_final else None
     ends = Ends(
         initial=initial, carries=cuts.carries, final=final, transitions=None, SUMMARISE=constant(False),
         REVERSE=constant(False),
     )
-    run(plan.pieces * call.H * call.value_tiles, ends, o, states)
-    return Results(o=o, final=final, saved=_saved(cuts, states))
+    run(plan.pieces * call.H * call.value_tiles, ends, o, kept)
+    return Results(o=o, final=final, saved=_saved(cuts, kept))
 
 
-def _saved(cuts: Cuts, states: Tensor | None) -> Saved:
-    return Saved(transitions=cuts.transitions, states=states)
+def _saved(cuts: Cuts, kept: Kept) -> Saved:
+    return Saved(transitions=cuts.transitions, states=kept.states, units=kept.units)
 
 
 def empty_saved(x: Inputs, options: Options, mode: Mode) -> Saved:
     call = settings.call_for(x, mode.precision)
-    return _saved(empty_cuts(call), empty_states(call))
+    return _saved(empty_cuts(call), empty_kept(call))

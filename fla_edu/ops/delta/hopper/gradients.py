@@ -16,7 +16,6 @@ from fla_edu.ops.delta.hopper.machine import (
     finish_with,
     in_columns,
     in_rows,
-    operand,
     places,
     publish,
     send,
@@ -27,11 +26,13 @@ from fla_edu.ops.delta.hopper.machine import (
     wait_for,
     wide,
 )
-from fla_edu.ops.delta.hopper.solver import Keys, in_range
+from fla_edu.ops.delta.hopper.ranges import in_range, narrowed, store_in_range, unit_from
+from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import (
     BETA,
     GUESSING,
     K_NORM,
+    MAXIMA,
     Q_NORM,
     READING,
     WRITING,
@@ -39,8 +40,9 @@ from fla_edu.ops.delta.hopper.weights import (
     by_column,
     by_row,
     decays,
+    vector,
 )
-from fla_edu.runtime.gluon import Shared, barrier, gl, jit
+from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 # What the scanner adds up over the channels, for each token. A path leads from a write to a later read.
 DV_V = gl.constexpr(0)  # `dv . v`
@@ -62,10 +64,19 @@ class Room(NamedTuple):
     u: Shared
     dqk: Shared
     dkk: Shared
-    passed: Shared  # shares of a sum, between its warps
+    passed: Shared  # shares of a sum or a maximum, between its warps
     sums: Shared  # over the channels, for each token of two chunks
     passing: Shared  # `<S, dS>`, for each of the values' channels
     done: Shared  # the signal that these are there, and `dk` in the place of `k`
+
+
+class Units(NamedTuple):
+    """Of four tiles in the room: see `ranges.py`."""
+
+    state: tl.tensor
+    dstate: tl.tensor
+    u: tl.tensor
+    dv: tl.tensor
 
 
 @jit
@@ -99,22 +110,32 @@ def row_sums(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
-def update_again(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, GATED: gl.constexpr) -> None:
-    """3. `u`, from the saved state. While the tensor cores read that, its paths to the later `dstateT` are added up."""
+def rest_of_dv(keys: Keys, units: Units, n: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+    """What each row of `room.v` lacks of `dv = beta * dalone`: float16 has no range for a tiny `beta`."""
+    return units.dv * nonzero(by_row(keys.weights, n, BETA, LAYOUT)) if keys.k.dtype == gl.float16 else 1.0
+
+
+@jit
+def update_again(
+    keys: Keys, room: Room, dstateT: tl.tensor, state_unit: tl.tensor, n: tl.tensor, GATED: gl.constexpr
+) -> tl.tensor:
+    """3. `u`, from the saved state, and its unit. Meanwhile that state's paths to the later `dstateT` are added up."""
     K: gl.constexpr = keys.k.shape[2]
     TILE: gl.constexpr = in_rows(K, CHUNK)
     guessT = start(room.stateT, transposed(stage_of(keys.k, n)), TILE)
     if GATED:
-        stage_of(room.passing, n).store(row_sums(room.stateT.load(in_rows(K, K)), dstateT))
-    aloneT, unit = in_range(aloneT_of(keys, n, room.v, finish(guessT), TILE), TILE)
+        stage_of(room.passing, n).store(state_unit * row_sums(room.stateT.load(in_rows(K, K)), dstateT))
+    aloneT, unit = in_range(aloneT_of(keys, n, room.v, finish(guessT), state_unit, TILE), TILE)
     wait_for(keys.solved, n)
     uT = unit * finish_with(start(aloneT, transposed(stage_of(keys.inverses, n)), TILE), aloneT)
-    transposed(room.u).store(uT.to(room.u.dtype))
+    return store_in_range(transposed(room.u), uT, room.passed)
 
 
 @jit
-def scan_back(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, WANT_DV: gl.constexpr) -> tl.tensor:
-    """`dstateT` before the chunk, from that after it, which must be in the room too."""
+def scan_back(
+    keys: Keys, room: Room, dstateT: tl.tensor, dstate_unit: tl.tensor, n: tl.tensor, WANT_DV: gl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`dstateT` before the chunk, from that after it, which must be in the room too; and the unit of `dv`."""
     K: gl.constexpr = keys.k.shape[2]
     DTYPE: gl.constexpr = keys.k.dtype
     STATE: gl.constexpr = in_rows(K, K)
@@ -124,29 +145,31 @@ def scan_back(keys: Keys, room: Room, dstateT: tl.tensor, n: tl.tensor, WANT_DV:
 
     # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
     duT = start(room.dstateT, transposed(k), TILE)
-    read = operand(by_column(keys.weights, n, READING, TILE) * doT.load(TILE), DTYPE, STATE)
-    dstateT *= across(keys.weights, n)
-    duT = by_column(keys.weights, n, WRITING, TILE) * finish(duT)
+    read, read_unit = narrowed(by_column(keys.weights, n, READING, TILE) * wide(doT.load(TILE)), DTYPE, STATE)
+    dstateT *= across(keys.weights, n) * (1 / read_unit)
     wait_for(keys.solved, n)
+    scores_unit = unit_from(vector(keys.weights, n, MAXIMA), DTYPE)
+    duT = dstate_unit / scores_unit * by_column(keys.weights, n, WRITING, TILE) * finish(duT)
     duT = start_adding(doT, stage_of(keys.scores, n), duT)
     before = start_adding(read, q, dstateT)
 
     # 6. Back through the inverse.
     duT, unit = in_range(finish(duT, 1), TILE)
     dstateT = finish_with(before, read)
-    daloneT = unit * finish_with(start(duT, stage_of(keys.inverses, n), TILE), duT)
+    daloneT = unit * scores_unit * finish_with(start(duT, stage_of(keys.inverses, n), TILE), duT)
     dvT = nonzero(by_column(keys.weights, n, BETA, TILE)) * daloneT
 
     # 7. The keys read the entering state too, for their guesses.
-    guessed = operand(-by_column(keys.weights, n, GUESSING, TILE) * dvT, DTYPE, STATE)
-    before = start_adding(guessed, k, dstateT)
+    guessed, unit = narrowed(-by_column(keys.weights, n, GUESSING, TILE) * dvT, DTYPE, STATE)
+    before = start_adding(guessed, k, dstateT * (read_unit / unit))
+    dv_unit = 1.0
     if WANT_DV:
         v = room.v.load(ROWS)
         barrier()
-        transposed(room.v).store(dvT.to(DTYPE))
+        dv_unit = store_in_range(transposed(room.v), daloneT if DTYPE == gl.float16 else dvT, room.passed)
         publish()
-        sums(room, n, DV_V).store(row_shares(room.v, wide(v), ROWS))
-    return finish_with(before, guessed)
+        sums(room, n, DV_V).store(dv_unit * row_shares(room.v, wide(v), ROWS))
+    return unit * finish_with(before, guessed), dv_unit
 
 
 @jit
@@ -160,7 +183,7 @@ def through_the_norm(room: Room, gradient: tl.tensor, x: Shared, norm: tl.tensor
 
 @jit
 def gradients(
-    keys: Keys, room: Room, n: tl.tensor, size: tl.tensor, scale: tl.tensor, NORMALISE: gl.constexpr,
+    keys: Keys, room: Room, units: Units, n: tl.tensor, size: tl.tensor, scale: tl.tensor, NORMALISE: gl.constexpr,
     GATED: gl.constexpr,
 ) -> None:
     """`dq` and `dk`, and the sums from which the mover makes `dbeta` and `dg`."""
@@ -173,28 +196,35 @@ def gradients(
 
     # 5, 7. The gradients of the scores. A query's score with its own key is kept apart, as `own`.
     dqk, dkk = start(room.do, transposed(room.u), SQUARE), start(dv, transposed(room.u), SQUARE)
-    dq = start(room.do, room.stateT, WIDE)
     mask = gl.where(i > j, decays(weights, n, SQUARE), 0.0)
-    dqk = finish(dqk, 2) * (scale * by_row(weights, n, Q_NORM, SQUARE))
-    room.dqk.store((dqk * mask).to(DTYPE))
+    dqk = finish(dqk, 1) * (units.u * scale * by_row(weights, n, Q_NORM, SQUARE))
+    dq = start(room.do, room.stateT, WIDE)
+    dkk = finish(dkk, 1) * (units.u * -by_row(weights, n, K_NORM, SQUARE))
+    dkk_unit = store_in_range(room.dkk, dkk * mask, room.passed)
+    dqk_unit = store_in_range(room.dqk, dqk * mask, room.passed)
     room.passed.store(shares_of(gl.where(i == j, dqk, 0.0), K // 64))
-    room.dkk.store((finish(dkk, 1) * -by_row(weights, n, K_NORM, SQUARE) * mask).to(DTYPE))
     dk_guess = start(dv, room.stateT, WIDE)
     publish()
     own = total(room.passed, gl.SliceLayout(1, WIDE))[:, None] * by_row(weights, n, K_NORM, WIDE)
 
     # 5, 7. The query and the key as readers.
-    dq = start_adding(room.dqk, k, finish(dq, 1) * by_row(weights, n, READING, WIDE))
-    dk_guess = start_adding(room.dkk, k, finish(dk_guess, 1) * -by_row(weights, n, GUESSING, WIDE))
-    dq = finish(dq, 1)
+    dq = start_adding(room.dqk, k, finish(dq, 1) * (by_row(weights, n, READING, WIDE) * units.state / dqk_unit))
+    dk_guess = finish(dk_guess, 1) * (-by_row(weights, n, GUESSING, WIDE) * units.state / dkk_unit)
+    dk_guess = start_adding(room.dkk, k, dk_guess)
+    dq = dqk_unit * finish(dq, 1)
     if GATED:  # 8. The paths that end in each token's output. Kept in registers, their sum would be put off, and spill.
         sums(room, n, NET).store(row_shares(q, dq, WIDE))
     dq += own * wide(k.load(WIDE))
     if NORMALISE:
         dq = through_the_norm(room, dq, q, by_row(weights, n, Q_NORM, WIDE), WIDE)
-    dk_guess = finish(dk_guess)
+    dk_guess = dkk_unit * finish(dk_guess) * rest_of_dv(keys, units, n, WIDE)
     barrier()
     room.do.store(dq.to(DTYPE))
+    if DTYPE == gl.float16:  # `dv` is about to leave, and the next product with `dkk` sums over its rows
+        dv.store((rest_of_dv(keys, units, n, WIDE) * dv.load(WIDE)).to(DTYPE))
+        dkk = dkk_unit * rest_of_dv(keys, units, n, SQUARE) * room.dkk.load(SQUARE)
+        dkk_unit = store_in_range(room.dkk, dkk, room.passed)
+        hopper.fence_async_shared()
     send(room.used, n)
     dk = start(room.u, room.dstateT, WIDE)
     guesses = row_shares(k, dk_guess, WIDE)  # those that end in its guess
@@ -203,9 +233,12 @@ def gradients(
     # 5, 7. The key as a writer: for later chunks, and for this one's queries and keys.
     dk = finish(dk)
     if GATED:
-        sums(room, n, LEAVING).store(row_shares(k, dk, WIDE))
-    dk = dk * by_row(weights, n, WRITING, WIDE) + dk_guess
-    dk = finish(start_adding(transposed(room.dkk), k, start_adding(transposed(room.dqk), q, dk)))
+        sums(room, n, LEAVING).store(units.u * units.dstate * row_shares(k, dk, WIDE))
+    dk = dk * (units.u * units.dstate * by_row(weights, n, WRITING, WIDE)) + dk_guess
+    dk = start_adding(transposed(room.dqk), q, dk * (1 / dqk_unit))
+    if DTYPE == gl.float16:
+        dk = finish(dk) * (dqk_unit / dkk_unit)
+    dk = dkk_unit * finish(start_adding(transposed(room.dkk), k, dk))
     if GATED:
         not_last = gl.arange(0, K, guesses.type.layout) % CHUNK < size - 1  # the last token's paths would only cancel
         starting = gl.where(not_last, row_shares(k, dk, WIDE) - guesses, 0.0)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.activation import Gate, fetch_gate, load_gate
+from fla_edu.ops.common.activation import Gate, activated
 from fla_edu.ops.common.pieces import Piece
-from fla_edu.ops.common.tiles import Constant, Head, Rows, View, head_of
+from fla_edu.ops.common.tiles import Constant, Head, Rows, View, fetch_tokens, head_of
 from fla_edu.ops.delta.hopper.machine import CHUNK, prefetch, send, stage_of
 from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import TOKENS, inverse_lengths, weigh
@@ -52,6 +52,17 @@ def whole_rows(width: int) -> Any:
 
 
 @jit
+def keys_of(x: View, owned: Owned) -> Head:
+    return head_of(x, owned.piece.batch, owned.head)
+
+
+@jit
+def values_of(x: View, owned: Owned, K: gl.constexpr) -> Head:
+    whole = keys_of(x, owned)
+    return Head(first=whole.first + owned.tile * K, stride=whole.stride)
+
+
+@jit
 def start_of(owned: Owned, n: tl.tensor) -> tl.tensor:
     """The first token of the piece's chunk `n`."""
     return gl.maximum(owned.piece.start, (owned.first + n) * CHUNK)
@@ -69,50 +80,37 @@ def rows_of(owned: Owned, n: tl.tensor, LAYOUT: gl.constexpr) -> Rows:
 
 @jit
 def band(
-    x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, FIRST: gl.constexpr, HEIGHT: gl.constexpr,
-    WIDTH: gl.constexpr,
+    x: Head, owned: Owned, n: tl.tensor, FIRST: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to some rows of chunk `n` of `x`, and which of those exist. The mover has no registers for a whole tile.
+    """Pointers to some rows of chunk `n` of `x`, and which of those exist.
 
-    Each thread's rows are a fixed distance apart, so it works out one address and the instructions add the rest.
+    A thread's rows are a fixed distance apart. Added last, that distance becomes part of the instruction.
     """
     t = gl.arange(0, HEIGHT, gl.SliceLayout(1, whole_rows(WIDTH)))[:, None]
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, whole_rows(WIDTH)))[None, :]
-    first = x.first + start_of(owned, n) * x.stride + column
-    return first + (t * x.stride + columns) + FIRST * x.stride, t < size_of(owned, n) - FIRST
+    own, later = t & (1024 // WIDTH - 1), FIRST + (t & -(1024 // WIDTH))
+    pointers = x.first + (start_of(owned, n) + own) * x.stride + columns
+    return pointers + later * x.stride, later < size_of(owned, n) - own
 
 
 @jit
-def fetch(
-    tile: Shared, x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, WIDTH: gl.constexpr, ALIGNED: gl.constexpr
-) -> None:
-    """Begin to copy chunk `n` of `x` into a tile, from a `column` on. What overhangs becomes zeros."""
+def fetch(tile: Shared, x: Head, owned: Owned, n: tl.tensor, ALIGNED: gl.constexpr, wanted: tl.tensor = True) -> None:
+    """Begin to copy chunk `n` of `x` into a tile. What overhangs, or is not `wanted`, becomes zeros."""
     if ALIGNED:
-        pointers, inside = band(x, owned, n, column, 0, CHUNK, tile.shape[1])
-        async_load(tile, pointers, inside & (column < WIDTH))
+        pointers, inside = band(x, owned, n, 0, CHUNK, tile.shape[1])
+        async_load(tile, pointers, inside & wanted)
     else:
-        for first in gl.static_range(0, CHUNK, 16):
-            pointers, inside = band(x, owned, n, column, first, 16, tile.shape[1])
-            tile.slice(first, 16).store(gl.load(pointers, inside & (column < WIDTH), other=0.0))
+        for first in gl.static_range(0, CHUNK, 16):  # the mover has no registers for a whole tile
+            pointers, inside = band(x, owned, n, first, 16, tile.shape[1])
+            tile.slice(first, 16).store(gl.load(pointers, inside & wanted, other=0.0))
 
 
 @jit
-def expect(x: Head, owned: Owned, n: tl.tensor, column: tl.tensor, WIDTH: gl.constexpr) -> None:
-    """Have a tile that is `WIDTH` wide brought to the L2 cache, a turn before `fetch` has room for it."""
+def expect(x: Head, owned: Owned, n: tl.tensor, WIDTH: gl.constexpr) -> None:
+    """Have chunk `n` brought to the L2 cache, a turn before `fetch` has room for it."""
     t = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, HALVES)), size_of(owned, n) - 1)[:, None]
     halves = gl.arange(0, 2, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // 2)
-    prefetch(x.first + (start_of(owned, n) + t) * x.stride + column + halves)
-
-
-@jit
-def expect_keys(x: Given, owned: Owned, n: tl.tensor, QUERIES: gl.constexpr) -> None:
-    batch, head = owned.piece.batch, owned.head
-    expect(head_of(x.k, batch, head), owned, n, 0, x.K)
-    if QUERIES:
-        expect(head_of(x.q, batch, head), owned, n, 0, x.K)
-    if x.g.given is not None:
-        expect(head_of(x.g.given, batch, head), owned, n, 0, 1)
-    expect(head_of(x.beta.given, batch, head), owned, n, 0, 1)
+    prefetch(x.first + (start_of(owned, n) + t) * x.stride + halves)
 
 
 @jit
@@ -124,29 +122,35 @@ def land() -> None:
 
 
 @jit
-def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor, column: tl.tensor) -> None:
+def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor) -> None:
     """The reverse of `fetch`."""
     for first in gl.static_range(0, CHUNK, 32):
-        pointers, inside = band(x, owned, n, column, first, 32, tile.shape[1])
+        pointers, inside = band(x, owned, n, first, 32, tile.shape[1])
         gl.store(pointers, tile.slice(first, 32).load(whole_rows(tile.shape[1])), inside)
 
 
 @jit
-def bring_keys(
-    x: Given, keys: Keys, owned: Owned, n: tl.tensor, turn: tl.tensor, scale: tl.tensor, QUERIES: gl.constexpr
-) -> None:
-    """Load and weigh the piece's chunk `n`, which is the teams' chunk `turn`. Copies begun earlier land too."""
-    batch, head, rows = owned.piece.batch, owned.head, rows_of(owned, n, TOKENS)
-    q, k = stage_of(keys.q, turn), stage_of(keys.k, turn)
-    fetch(k, head_of(x.k, batch, head), owned, n, 0, x.K, x.ALIGNED)
-    if QUERIES:
-        fetch(q, head_of(x.q, batch, head), owned, n, 0, x.K, x.ALIGNED)
+def fetch_gates(x: Given, owned: Owned, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`g` and `beta` as they are given. Nothing waits for them until `weigh_keys`."""
+    rows = rows_of(owned, n, TOKENS)
+    beta = fetch_tokens(x.beta.given, owned.piece.batch, owned.head, rows)
+    return beta if x.g.given is None else fetch_tokens(x.g.given, owned.piece.batch, owned.head, rows), beta
 
-    # 1. Decays.
-    ones = gl.full([CHUNK], 1.0, gl.float32, TOKENS)
-    g = 0 * ones if x.g.given is None else fetch_gate(x.g, batch, head, rows)
-    beta = load_gate(x.beta, batch, head, rows)
-    land()
-    q_norm = inverse_lengths(q) if x.NORMALISE and QUERIES else ones
-    weigh(keys.weights, turn, g, beta, q_norm, inverse_lengths(k) if x.NORMALISE else ones, scale)
+
+@jit
+def weigh_keys(
+    x: Given, keys: Keys, owned: Owned, n: tl.tensor, turn: tl.tensor, g: tl.tensor, beta: tl.tensor, scale: tl.tensor,
+    QUERIES: gl.constexpr,
+) -> None:
+    """1. Weigh the piece's chunk `n`, which is the teams' chunk `turn`, and hand it on when all copies have landed."""
+    rows, ones = rows_of(owned, n, TOKENS), gl.full([CHUNK], 1.0, gl.float32, TOKENS)
+    g = 0 * ones if x.g.given is None else activated(x.g, g, rows.t < rows.size, owned.head, 0, 1)
+    beta = activated(x.beta, beta, rows.t < rows.size, owned.head, 0, 1).to(gl.float32)
+    if x.NORMALISE:
+        land()
+        q_norm = inverse_lengths(stage_of(keys.q, turn)) if QUERIES else ones
+        weigh(keys.weights, turn, g, beta, q_norm, inverse_lengths(stage_of(keys.k, turn)), scale)
+    else:
+        weigh(keys.weights, turn, g, beta, ones, ones, scale)
+        land()
     send(keys.loaded, turn)

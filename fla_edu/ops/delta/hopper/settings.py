@@ -38,11 +38,11 @@ class Crew(NamedTuple):
 
 FORWARD = {
     64: Crew(stages=3, average=168, solver=168, scanner=208),
-    128: Crew(stages=3, average=128, solver=112, scanner=176),
+    128: Crew(stages=3, average=128, solver=96, scanner=176),
 }
 BACKWARD = {
     64: Crew(stages=2, average=168, solver=168, scanner=232),
-    128: Crew(stages=2, average=128, solver=96, scanner=184),
+    128: Crew(stages=2, average=128, solver=88, scanner=184),
 }
 
 

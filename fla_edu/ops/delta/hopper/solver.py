@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.products import float16_unit
 from fla_edu.ops.delta.hopper.machine import (
     CHUNK,
     finish,
@@ -25,7 +24,8 @@ from fla_edu.ops.delta.hopper.machine import (
     transposed,
     wait_for,
 )
-from fla_edu.ops.delta.hopper.weights import BETA, K_NORM, Q_NORM, by_row, decays
+from fla_edu.ops.delta.hopper.ranges import store_in_range
+from fla_edu.ops.delta.hopper.weights import BETA, K_NORM, MAXIMA, Q_NORM, by_row, decays, vector
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 SQUARE = gl.constexpr(in_rows(CHUNK.value, CHUNK.value))
@@ -115,25 +115,17 @@ def solver(keys: Keys, used: Shared, chunks: tl.tensor, scale: tl.tensor, SCORES
         i, j = places(SQUARE)
         mask = gl.where(i >= j, decays(keys.weights, n, SQUARE), 0.0)
         if SCORES:
-            scores = (finish(pairs) * mask * (scale * by_row(keys.weights, n, Q_NORM, SQUARE))).to(keys.scores.dtype)
-            stage_of(keys.scores, n).store(scores)
+            scores = finish(pairs) * mask * (scale * by_row(keys.weights, n, Q_NORM, SQUARE))
+            store_in_range(stage_of(keys.scores, n), scores, vector(keys.weights, n, MAXIMA))
             pairs = start(k, transposed(k), SQUARE)
         factor = -by_row(keys.weights, n, BETA, SQUARE) * by_row(keys.weights, n, K_NORM, SQUARE)
         kk, inside = finish(pairs) * mask, in_the_diagonal_blocks()
 
         # 2. The inverse. `-A` is `factor * kk`, below the diagonal.
         below = operand(gl.where(inside, 0.0, factor) * kk, gl.float16, SQUARE)
-        D = gl.where(inside, invert_blocks(gl.where(inside, factor, 0.0) * kk), 0.0).to(gl.float16)
+        D = invert_blocks(gl.where(inside, factor, 0.0) * kk).to(gl.float16) * inside.to(gl.float16)
         if n >= keys.inverses.shape[0]:
             wait_for(used, n - keys.inverses.shape[0])
         complete_inverse(D, below, stage_of(keys.inverses, n))
         hopper.fence_async_shared()
         send(keys.solved, n)
-
-
-@jit
-def in_range(xT: tl.tensor, LAYOUT: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """As in `wy.solve`: a float16 operand for a product with the inverse, and the unit of each of its rows."""
-    unit = float16_unit(gl.maximum(gl.max(gl.abs(xT), 1), 1e-30))[:, None]
-    reciprocal = (0x7F000000 - unit.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)  # of a power of two
-    return operand(xT * reciprocal, gl.float16, LAYOUT), unit

@@ -11,7 +11,7 @@ from fla_edu.ops.delta.hopper.mover import Given, Owned
 from fla_edu.ops.delta.hopper.schedule import piece_for
 from fla_edu.ops.engine.chunks import first_slot
 from fla_edu.ops.engine.states import load_state, store_state
-from fla_edu.runtime.gluon import gl, jit
+from fla_edu.runtime.gluon import Shared, async_load, gl, jit
 
 
 class Ends(NamedTuple):
@@ -23,6 +23,13 @@ class Ends(NamedTuple):
     transitions: Buffer  # [cuts, H, K, K], when a forward summarises; otherwise None
     SUMMARISE: Constant  # the launch is to fill in the `carries`, and not to start from them
     REVERSE: Constant
+
+
+class Kept(NamedTuple):
+    """The state that enters each chunk, which a forward keeps for its backward."""
+
+    states: Buffer  # [chunks, H, V / K, K / 8, K, 8], in the inputs' dtype; or None
+    units: Buffer  # [chunks, H, V / K], with float16
 
 
 @jit
@@ -90,24 +97,27 @@ def leave(ends: Ends, owned: Owned, stateT: tl.tensor, K: gl.constexpr, V: gl.co
 
 
 @jit
-def saved_start(states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> tl.tensor:
-    return states + ((owned.index + n * owned.H) * (V // K) + owned.tile) * (K * K)
+def kept_index(owned: Owned, n: tl.tensor, TILES: gl.constexpr) -> tl.tensor:
+    return (owned.index + n * owned.H) * TILES + owned.tile
 
 
 @jit
-def saved_state(
-    states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr, LAYOUT: gl.constexpr
-) -> tl.tensor:
-    """Pointers to the `stateT` that enters the piece's chunk `n`. `states` is `[chunks, H, V / K, K / 8, K, 8]`.
+def kept_state(kept: Kept, index: tl.tensor, K: gl.constexpr, LAYOUT: gl.constexpr) -> tl.tensor:
+    """Pointers to a `stateT`.
 
     A product leaves eight columns of eight rows in each warp's register. In this order they are one line of memory, so
     the scanner stores them itself.
     """
     values, keys = gl.arange(0, K, gl.SliceLayout(1, LAYOUT)), gl.arange(0, K, gl.SliceLayout(0, LAYOUT))
-    return saved_start(states, owned, n, K, V) + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
+    return kept.states + index * (K * K) + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
 
 
 @jit
-def expect_state(states: tl.tensor, owned: Owned, n: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> None:
-    lines = gl.arange(0, K * K // 64, gl.BlockedLayout([1], [32], [4], [0]))
-    prefetch(saved_start(states, owned, n, K, V) + 64 * lines)
+def fetch_state(tile: Shared, kept: Kept, index: tl.tensor) -> None:
+    """The `tile` is `in_lines`. In a swizzled one each line would be scattered over eight, at eight times the cost."""
+    async_load(tile, kept_state(kept, index, tile.shape[0], gl.BlockedLayout([1, 8], [32, 1], [1, 4], [1, 0])))
+
+
+@jit
+def expect_state(kept: Kept, index: tl.tensor, K: gl.constexpr) -> None:
+    prefetch(kept.states + index * (K * K) + 64 * gl.arange(0, K * K // 64, gl.BlockedLayout([1], [32], [4], [0])))

@@ -16,7 +16,7 @@ K_NORM = gl.constexpr(4)
 GUESSING = gl.constexpr(5)  # the weight with which a key reads the entering state
 READING = gl.constexpr(6)  # that of the query
 WRITING = gl.constexpr(7)  # that of a write into the leaving state
-ACROSS = gl.constexpr(8)  # the decay over the whole chunk, in every entry
+MAXIMA = gl.constexpr(8)  # the solver's: its largest score, for `ranges.py`
 KINDS = gl.constexpr(9)
 
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has the whole chunk, and needs no other
@@ -47,8 +47,9 @@ def by_column(weights: Shared, n: tl.tensor, KIND: gl.constexpr, LAYOUT: gl.cons
 
 @jit
 def across(weights: Shared, n: tl.tensor) -> tl.tensor:
+    """The decay over the whole chunk."""
     every_thread: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.sum(vector(weights, n, ACROSS).slice(0, 1).load(every_thread), 0)
+    return gl.exp2(gl.sum(vector(weights, n, G).slice(CHUNK - 1, 1).load(every_thread), 0))
 
 
 @jit
@@ -81,4 +82,3 @@ def weigh(
     vector(weights, n, GUESSING).store(from_start * k_norm)
     vector(weights, n, READING).store(scale * from_start * q_norm)
     vector(weights, n, WRITING).store(to_end * k_norm)
-    vector(weights, n, ACROSS).store(gl.full([CHUNK], 1.0, gl.float32, TOKENS) * gl.exp2(last))
