@@ -230,6 +230,7 @@ def modelled(last_first=False):
         (gl, "inline_asm_elementwise"): assembly,
         (gl, "num_warps"): lambda: int(team.get().warps),
         (gl, "static_range"): range,
+        (gl, "to_tensor"): lambda x: x if isinstance(x, tl.tensor) else tl.cast(x, tl.float32),
         (gl, "warp_specialize"): specialise,
         (tl.constexpr, "__rmod__"): lambda self, n: n % self.value,  # a loop's counter is a plain integer here
         (tl.block_type, "layout"): None,

@@ -54,7 +54,7 @@ from fla_edu.ops.delta.hopper.mover import (
     weigh_keys,
     whole_rows,
 )
-from fla_edu.ops.delta.hopper.ranges import store_in_range
+from fla_edu.ops.delta.hopper.ranges import measure, over
 from fla_edu.ops.delta.hopper.schedule import schedule
 from fla_edu.ops.delta.hopper.solver import Keys, solver
 from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
@@ -200,12 +200,14 @@ def scanner(
     for turn in tl.range(owned.chunks, disable_licm=True):
         n = owned.chunks - 1 - turn
         state_unit = 1.0 if kept.units is None else gl.load(kept.units + kept_index(owned, n, V // K))
-        dstate_unit = store_in_range(room.dstateT, dstateT, room.passed)
+        dstate_unit = measure(dstateT, room.passed, room.dstateT.dtype)
+        dstateT *= over(dstate_unit)
+        room.dstateT.store(dstateT.to(room.dstateT.dtype))
         publish()
         wait_for(keys.loaded, turn)
         wait_for(room.fetched, turn)
         if not ends.SUMMARISE:
-            u_unit = update_again(keys, room, dstateT, state_unit, turn, GATED)
+            u_unit = update_again(keys, room, dstateT, state_unit, dstate_unit, turn, GATED)
         dstateT, dv_unit = scan_back(keys, room, dstateT, dstate_unit, turn, not ends.SUMMARISE)
         if ends.SUMMARISE:
             send(room.used, turn)

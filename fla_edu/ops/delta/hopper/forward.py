@@ -44,7 +44,7 @@ from fla_edu.ops.delta.hopper.mover import (
     values_of,
     weigh_keys,
 )
-from fla_edu.ops.delta.hopper.ranges import in_range, measure, narrowed, unit_from
+from fla_edu.ops.delta.hopper.ranges import in_range, measure, narrowed, over, unit_from
 from fla_edu.ops.delta.hopper.schedule import schedule
 from fla_edu.ops.delta.hopper.solver import Keys, solver
 from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave, own
@@ -111,10 +111,11 @@ def scanner(
     STATE: gl.constexpr = in_rows(K, K)
     TILE: gl.constexpr = in_rows(K, CHUNK)
     stateT = entering(ends, owned, K, V)
+    unit = gl.full([K], 1.0, gl.float32, gl.SliceLayout(1, STATE))[:, None] if DTYPE == gl.float16 else 1.0  # its rows'
     for n in range(owned.chunks):
         q, k, v = stage_of(keys.q, n), stage_of(keys.k, n), stage_of(values, n)
-        state_unit = measure(stateT, maxima, DTYPE)
-        scaled = (stateT * (1 / state_unit)).to(DTYPE)
+        state_unit = measure(unit * gl.max(gl.abs(stateT), 1)[:, None], maxima, DTYPE)
+        scaled = (stateT * (unit * over(state_unit))).to(DTYPE)
         rounded = operand(scaled, DTYPE, TILE)
         if kept.states is not None:
             gl.store(kept_state(kept, kept_index(owned, n, V // K), K, STATE), scaled)
@@ -126,10 +127,7 @@ def scanner(
         guessT = finish_with(start(rounded, transposed(k), TILE), rounded)
         aloneT, alone_unit = in_range(aloneT_of(keys, n, v, guessT, state_unit, TILE), TILE)
         if not ends.SUMMARISE:
-            oT = start(rounded, transposed(q), TILE)
-        stateT *= across(keys.weights, n)
-        if not ends.SUMMARISE:
-            oT = finish_with(oT, rounded)
+            oT = finish_with(start(rounded, transposed(q), TILE), rounded)
 
         # 3. The updates.
         wait_for(keys.solved, n)
@@ -142,16 +140,16 @@ def scanner(
         if not ends.SUMMARISE:
             updates, o_unit = narrowed(uT, DTYPE, TILE)
             o_unit *= unit_from(vector(keys.weights, n, MAXIMA), DTYPE)
-        written, unit = narrowed(by_column(keys.weights, n, WRITING, TILE) * uT, DTYPE, STATE)
-        stateT *= 1 / unit
+        written, next_unit = narrowed(by_column(keys.weights, n, WRITING, TILE) * uT, DTYPE, STATE)
+        stateT *= unit * across(keys.weights, n) * over(next_unit)
         if not ends.SUMMARISE:
-            oT = start_adding(updates, transposed(stage_of(keys.scores, n)), oT * (1 / o_unit))
+            oT = start_adding(updates, transposed(stage_of(keys.scores, n)), oT * over(o_unit))
         leaving = start_adding(written, k, stateT)
         if not ends.SUMMARISE:
             transposed(v).store((o_unit * finish_with(oT, updates, 1)).to(DTYPE))
-        stateT = unit * finish_with(leaving, written)
+        stateT, unit = finish_with(leaving, written), next_unit
         send(done, n)
-    leave(ends, owned, stateT, K, V)
+    leave(ends, owned, unit * stateT, K, V)
 
 
 @jit(do_not_specialize=VARYING)
@@ -191,7 +189,7 @@ def empty_kept(call: Call) -> Kept:
 @replayed
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call, initial = settings.call_for(x, mode.precision), contiguous(x.initial)
-    given, cuts, chosen = settings.given(call, x, options), empty_cuts(call), settings.FORWARD[call.K]
+    given, cuts, chosen = settings.given(call, x, options), empty_cuts(call), settings.FORWARD[call.K, x.v.dtype]
     plan = schedule(call)
 
     def run(programs: int, ends: Ends, o: Tensor | None = None, kept: Kept = NOTHING) -> None:

@@ -26,7 +26,7 @@ from fla_edu.ops.delta.hopper.machine import (
     wait_for,
     wide,
 )
-from fla_edu.ops.delta.hopper.ranges import in_range, narrowed, store_in_range, unit_from
+from fla_edu.ops.delta.hopper.ranges import in_range, narrowed, over, store_in_range, unit_from
 from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import (
     BETA,
@@ -117,14 +117,16 @@ def rest_of_dv(keys: Keys, units: Units, n: tl.tensor, LAYOUT: gl.constexpr) -> 
 
 @jit
 def update_again(
-    keys: Keys, room: Room, dstateT: tl.tensor, state_unit: tl.tensor, n: tl.tensor, GATED: gl.constexpr
+    keys: Keys, room: Room, dstateT: tl.tensor, state_unit: tl.tensor, dstate_unit: tl.tensor, n: tl.tensor,
+    GATED: gl.constexpr,
 ) -> tl.tensor:
     """3. `u`, from the saved state, and its unit. Meanwhile that state's paths to the later `dstateT` are added up."""
     K: gl.constexpr = keys.k.shape[2]
     TILE: gl.constexpr = in_rows(K, CHUNK)
     guessT = start(room.stateT, transposed(stage_of(keys.k, n)), TILE)
     if GATED:
-        stage_of(room.passing, n).store(state_unit * row_sums(room.stateT.load(in_rows(K, K)), dstateT))
+        passing = row_sums(room.stateT.load(in_rows(K, K)), dstateT)
+        stage_of(room.passing, n).store(state_unit * passing * dstate_unit)
     aloneT, unit = in_range(aloneT_of(keys, n, room.v, finish(guessT), state_unit, TILE), TILE)
     wait_for(keys.solved, n)
     uT = unit * finish_with(start(aloneT, transposed(stage_of(keys.inverses, n)), TILE), aloneT)
@@ -146,10 +148,10 @@ def scan_back(
     # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
     duT = start(room.dstateT, transposed(k), TILE)
     read, read_unit = narrowed(by_column(keys.weights, n, READING, TILE) * wide(doT.load(TILE)), DTYPE, STATE)
-    dstateT *= across(keys.weights, n) * (1 / read_unit)
+    dstateT *= dstate_unit * across(keys.weights, n) * over(read_unit)
     wait_for(keys.solved, n)
     scores_unit = unit_from(vector(keys.weights, n, MAXIMA), DTYPE)
-    duT = dstate_unit / scores_unit * by_column(keys.weights, n, WRITING, TILE) * finish(duT)
+    duT = dstate_unit * over(scores_unit) * by_column(keys.weights, n, WRITING, TILE) * finish(duT)
     duT = start_adding(doT, stage_of(keys.scores, n), duT)
     before = start_adding(read, q, dstateT)
 
@@ -161,7 +163,7 @@ def scan_back(
 
     # 7. The keys read the entering state too, for their guesses.
     guessed, unit = narrowed(-by_column(keys.weights, n, GUESSING, TILE) * dvT, DTYPE, STATE)
-    before = start_adding(guessed, k, dstateT * (read_unit / unit))
+    before = start_adding(guessed, k, dstateT * (read_unit * over(unit)))
     dv_unit = 1.0
     if WANT_DV:
         v = room.v.load(ROWS)
@@ -198,18 +200,17 @@ def gradients(
     dqk, dkk = start(room.do, transposed(room.u), SQUARE), start(dv, transposed(room.u), SQUARE)
     mask = gl.where(i > j, decays(weights, n, SQUARE), 0.0)
     dqk = finish(dqk, 1) * (units.u * scale * by_row(weights, n, Q_NORM, SQUARE))
-    dq = start(room.do, room.stateT, WIDE)
-    dkk = finish(dkk, 1) * (units.u * -by_row(weights, n, K_NORM, SQUARE))
+    dkk = finish(dkk) * (units.u * -by_row(weights, n, K_NORM, SQUARE))
     dkk_unit = store_in_range(room.dkk, dkk * mask, room.passed)
     dqk_unit = store_in_range(room.dqk, dqk * mask, room.passed)
     room.passed.store(shares_of(gl.where(i == j, dqk, 0.0), K // 64))
-    dk_guess = start(dv, room.stateT, WIDE)
+    dq, dk_guess = start(room.do, room.stateT, WIDE), start(dv, room.stateT, WIDE)
     publish()
     own = total(room.passed, gl.SliceLayout(1, WIDE))[:, None] * by_row(weights, n, K_NORM, WIDE)
 
     # 5, 7. The query and the key as readers.
-    dq = start_adding(room.dqk, k, finish(dq, 1) * (by_row(weights, n, READING, WIDE) * units.state / dqk_unit))
-    dk_guess = finish(dk_guess, 1) * (-by_row(weights, n, GUESSING, WIDE) * units.state / dkk_unit)
+    dq = start_adding(room.dqk, k, finish(dq, 1) * (by_row(weights, n, READING, WIDE) * units.state * over(dqk_unit)))
+    dk_guess = finish(dk_guess, 1) * (-by_row(weights, n, GUESSING, WIDE) * units.state * over(dkk_unit))
     dk_guess = start_adding(room.dkk, k, dk_guess)
     dq = dqk_unit * finish(dq, 1)
     if GATED:  # 8. The paths that end in each token's output. Kept in registers, their sum would be put off, and spill.
@@ -235,9 +236,9 @@ def gradients(
     if GATED:
         sums(room, n, LEAVING).store(units.u * units.dstate * row_shares(k, dk, WIDE))
     dk = dk * (units.u * units.dstate * by_row(weights, n, WRITING, WIDE)) + dk_guess
-    dk = start_adding(transposed(room.dqk), q, dk * (1 / dqk_unit))
+    dk = start_adding(transposed(room.dqk), q, dk * over(dqk_unit))
     if DTYPE == gl.float16:
-        dk = finish(dk) * (dqk_unit / dkk_unit)
+        dk = finish(dk) * (dqk_unit * over(dkk_unit))
     dk = dkk_unit * finish(start_adding(transposed(room.dkk), k, dk))
     if GATED:
         not_last = gl.arange(0, K, guesses.type.layout) % CHUNK < size - 1  # the last token's paths would only cancel

@@ -15,11 +15,17 @@ SMALLEST = gl.constexpr(2.0**-40)  # no tile counts as smaller, so that a total 
 
 
 @jit
+def over(unit: tl.tensor) -> tl.tensor:
+    """`1 / unit`, in one instruction."""
+    return (0x7F000000 - gl.to_tensor(unit).to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+
+
+@jit
 def in_range(xT: tl.tensor, LAYOUT: gl.constexpr, LEAST: gl.constexpr = 1e-30) -> tuple[tl.tensor, tl.tensor]:
     """As in `wy.solve`: a float16 left operand for a result in `LAYOUT`, and the unit of each of its rows."""
     unit = float16_unit(gl.maximum(gl.max(gl.abs(xT), 1), LEAST))
-    reciprocal = (0x7F000000 - unit.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)  # of a power of two
-    return operand(xT * reciprocal[:, None], gl.float16, LAYOUT), gl.convert_layout(unit, gl.SliceLayout(1, LAYOUT))[:, None]
+    left = operand(xT * over(unit)[:, None], gl.float16, LAYOUT)
+    return left, gl.convert_layout(unit, gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @jit
@@ -57,5 +63,5 @@ def measure(x: tl.tensor, maxima: Shared, DTYPE: gl.constexpr) -> tl.tensor:
 def store_in_range(tile: Shared, x: tl.tensor, maxima: Shared) -> tl.tensor:
     """Returns its unit."""
     unit = measure(x, maxima, tile.dtype)
-    tile.store((x * (1 / unit)).to(tile.dtype))
+    tile.store((x * over(unit)).to(tile.dtype))
     return unit

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from fla_edu.ops.common.activation import gate_of
 from fla_edu.ops.common.activation_naive import of_beta, of_g
 from fla_edu.ops.common.tiles import Constant, View
@@ -37,8 +39,10 @@ class Crew(NamedTuple):
 
 
 FORWARD = {
-    64: Crew(stages=3, average=168, solver=168, scanner=208),
-    128: Crew(stages=3, average=128, solver=96, scanner=176),
+    (64, torch.bfloat16): Crew(stages=3, average=168, solver=168, scanner=208),
+    (64, torch.float16): Crew(stages=3, average=168, solver=168, scanner=208),
+    (128, torch.bfloat16): Crew(stages=3, average=128, solver=96, scanner=176),
+    (128, torch.float16): Crew(stages=3, average=128, solver=88, scanner=192),
 }
 BACKWARD = {
     64: Crew(stages=2, average=168, solver=168, scanner=232),
