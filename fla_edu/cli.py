@@ -17,6 +17,8 @@ from fla_edu.classroom import grading
 from fla_edu.contract import self_check
 from fla_edu.experiments import results as sweeps
 from fla_edu.experiments import sweep
+from fla_edu.ops.delta.hopper.choice import why_portable
+from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import obstacle
 
 GUARDED = "simple_gla", "gated_delta", "gated_delta_l2", "gated_delta_layer"  # where a guard of the peer's is lifted
@@ -77,17 +79,22 @@ def _check(args: argparse.Namespace) -> int:
     device = _device(args.device)
     reason = obstacle(device)
     backend = args.backend or ("torch" if reason else "triton")
-    if backend == "triton" and reason:
-        raise ValueError(f"--backend triton: {reason}")
+    if backend != "torch" and reason:
+        raise ValueError(f"--backend {backend}: {reason}")
     sizes = args.head_size and tuple(args.head_size)
     names, skipped = _fitting(args.operator, sizes)
 
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    if backend == "triton":
+    if backend != "torch":
         what = f"Triton {importlib.metadata.version('triton')}" + ", interpreted" * (device.type == "cpu")
     else:
         what = "the PyTorch back end" + (f" ({reason})" if reason else "")
-    print(f"Checking {what} on {where}, with torch {torch.__version__}.\n")
+    print(f"Checking {what} on {where}, with torch {torch.__version__}.")
+    if backend == "triton" and device.type == "cuda" and hardware.describe(device).is_hopper:
+        k, v = (torch.empty(size, dtype=torch.bfloat16, device=device) for size in sizes or (128, 128))
+        why = why_portable(k, v)
+        print(f"Hopper's own kernels are {f'not used: {why}' if why else 'used by the delta rules, in 16 bits'}.")
+    print()
     widths = [max(map(len, [*names, "operator"])), 8, 8, 15, 22, 0]
     _line(["operator", "K, V", "dtype", "worst output", "worst gradient", "result"], widths)
     failed = 0
@@ -100,7 +107,7 @@ def _check(args: argparse.Namespace) -> int:
     if skipped:
         print(f"\nLeft out, as their head sizes do not go so far: {', '.join(skipped)}.")
     if failed:
-        advice = " Try another Triton release, or pass backend='torch'." if backend == "triton" else ""
+        advice = " Try another Triton release, or pass backend='torch'." if backend != "torch" else ""
         print(f"\n{failed} did not match the float64 definition.{advice}")
         return 1
     print("\nAll match the float64 definition: within 1e-4 in float32, and 1e-2 in 16 bits.")
@@ -147,7 +154,8 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError(f"{reason}. `fla-edu bench --show` prints the stored results")
     if not cases.has_peer() and not args.no_peer:
         print("fla-core is not installed. To compare with it, install the `bench` extra.", file=sys.stderr)
-    missing = {case.variant: names for case in chosen if (names := cases.lacking(case))}
+    others = [case for case in chosen if case.contender not in cases.RIVALS]  # few have a rival, and need not hear of it
+    missing = {case.variant: names for case in others if (names := cases.lacking(case))}
     chosen = [case for case in chosen if not cases.lacking(case)]
     for variant, names in missing.items():
         lack = "has no peer in" if any(case.variant == variant for case in chosen) else "is left out of"
@@ -266,7 +274,7 @@ def _parser() -> argparse.ArgumentParser:
     some_of(sub, "--dtype", list(self_check.DTYPES))
     sub.add_argument("--head-size", nargs=2, type=int, metavar=("K", "V"), help="default: those of a usual model")
     sub.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
-    sub.add_argument("--backend", choices=["triton", "torch"], help="default: triton, where it can run")
+    sub.add_argument("--backend", choices=["triton", "portable", "torch"], help="default: triton, where it can run")
     sub.set_defaults(run=_check)
 
     sub = command("bench", "time the kernels and the layers beside fla's, softmax attention and the roofline floor")

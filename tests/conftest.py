@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from fla_edu.ops.delta.hopper import choice
 from fla_edu.runtime import hardware
 
 pytest.register_assert_rewrite("support")
@@ -55,6 +56,17 @@ def pytest_collection_modifyitems(items):
         elif interprets_again(item):
             later = item.callspec.params["op"].name in LATER
             item.add_marker(pytest.mark.full if later else pytest.mark.skip(reason="its kernels are tested elsewhere"))
+
+
+@pytest.fixture(autouse=True)
+def the_rows_own_kernels(request):
+    """A delta rule's plain row is about the portable kernels at any size, and its row for Hopper about 16 bits."""
+    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    kernel = getattr(given.get("op"), "kernel", None)
+    if kernel == "scan_kernel":
+        request.getfixturevalue("monkeypatch").setattr(choice, "PASSED", frozenset())
+    elif kernel == "hopper_forward_kernel" and (given.get("dtype") == torch.float32 or given.get("backend") == "torch"):
+        pytest.skip("the plain row has this case")
 
 
 @pytest.fixture

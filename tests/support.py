@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,11 +15,13 @@ from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS, TOLERANCE
 from fla_edu.ops import variants
 from fla_edu.ops.common import torch_loop
+from fla_edu.ops.delta.hopper import choice
 from fla_edu.ops.path import butterfly, decoding
 from fla_edu.runtime import hardware, launch
 from fla_edu.teach.checker import poisoned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HOPPER = "hopper_forward_kernel"
 SMALL = inputs.Shape(B=1, T=70, H=2, K=16, V=16)  # a whole chunk and a ragged one
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -27,7 +30,11 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.
 
 
 def operators(wanted=lambda op: True):
-    return pytest.mark.parametrize("op", [pytest.param(op, id=name) for name, op in OPERATORS.items() if wanted(op)])
+    """Where Hopper's own kernels run, the delta rules come twice. `conftest.py` keeps the first on the portable ones."""
+    rows = {name: op for name, op in OPERATORS.items() if wanted(op)}
+    if not choice.untested(torch.device(DEVICE)):
+        rows |= {f"{name}-hopper": replace(op, kernel=HOPPER) for name, op in rows.items() if op.kernel == "scan_kernel"}
+    return pytest.mark.parametrize("op", [pytest.param(op, id=name) for name, op in rows.items()])
 
 
 def has_own_kernels(op):
@@ -45,6 +52,9 @@ def fit(op, shape):
         shape = shape._replace(K={16: usual, 17: 5, 33: 13, 67: 20, 128: 16, 130: 19, 256: 32}.get(shape.K, shape.K))
     if op.reflects:
         shape = shape._replace(K={130: 100}.get(shape.K, min(shape.K, 128)), V=min(shape.V, 128))
+    if op.kernel == HOPPER:
+        K = 128 if shape.K > 64 or shape.K == 16 else 64
+        shape = shape._replace(K=K, V=K * (1 + (shape.V > shape.K)))
     side = "V" if op.mirrored else "K"
     if (op.erases or op.per_channel) and getattr(shape, side) == 16:  # shorter keys do not get the bfloat16 tiles
         shape = shape._replace(**{side: 32})

@@ -4,7 +4,20 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, SMALL, assert_close, backends, check, draw, dtypes, fit, operators, running_on, segments_of
+from support import (
+    DEVICE,
+    HOPPER,
+    SMALL,
+    assert_close,
+    backends,
+    check,
+    draw,
+    dtypes,
+    fit,
+    operators,
+    running_on,
+    segments_of,
+)
 
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import TOLERANCE
@@ -93,7 +106,8 @@ def test_decode_hands_a_prompt_to_the_chunk_kernels(op):
 def test_split_sequences(op, dtype, short_segments):
     kernels = check(op, draw(op, SMALL._replace(T=200, B=2 if op.extras and not op.erases else 1), dtype), "triton")
     assert op.kernel != "decay_scan_kernel" or {"decay_summarise_kernel", "decay_combine_kernel"} <= kernels
-    assert ({"summarise_kernel", "combine_kernel"} <= kernels) == (op.erases or op.per_channel)
+    summary = op.kernel if op.kernel == HOPPER else "summarise_kernel"
+    assert ({summary, "combine_kernel"} <= kernels) == (op.erases or op.per_channel)
     assert ({"moments_kernel", "prefix_kernel"} <= kernels) == (op.taylor and op.entry != "parallel_based")
 
 

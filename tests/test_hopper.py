@@ -24,12 +24,11 @@ from support import (
     segments_of,
 )
 
+from fla_edu import why_portable
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
-from fla_edu.ops.delta import api
 from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, mover, solver
-from fla_edu.ops.delta.records import Inputs
 from fla_edu.runtime import hardware, occupancy
 
 PLAIN, GATED, NORMALISING, RAW = map(OPERATORS.get, ("delta", "gated_delta", "gated_delta_l2", "gated_delta_raw"))
@@ -154,8 +153,9 @@ def test_the_paths_through_a_short_sequence_are_not_rounded():
 def test_keys_alike_lose_no_more_than_in_the_portable_kernels(spread):
     shape = LAPS if DEVICE == "cpu" else Shape(1, 4096, 2, 128, 128)
     x = inputs.with_keys_alike(inputs.draw(PLAIN, shape, torch.bfloat16, DEVICE, state=False), spread)
-    with mock.patch.object(api, "declines", lambda x: "it is the baseline"), running_on("triton"):
-        portable = compare.errors(PLAIN, x, "triton")
+    with admitted(), running_on("triton") as launches:
+        portable = compare.errors(PLAIN, x, "portable")
+    assert not OURS & {name for name, *_ in launches}
     with on_hopper():
         found = compare.errors(PLAIN, x, "triton")
     assert_within({name: found[name] / portable[name] for name in found}, 1.5)
@@ -203,10 +203,10 @@ def test_it_is_repeatable_under_load():
     [(torch.float32, 128, 128, "float32"), (torch.bfloat16, 96, 96, "96"), (torch.bfloat16, 128, 64, "128 and 64")],
 )
 def test_it_says_why_it_declines(dtype, K, V, reason):
-    x = Inputs._make(torch.empty(1, 1, 1, width, dtype=dtype) for width in (K, K, V, *[1] * 6))
-    assert "Hopper" in choice.declines(x)
+    k, v = (torch.empty(1, 1, 1, width, dtype=dtype) for width in (K, V))
+    assert "Hopper" in why_portable(k, v)
     with admitted():
-        assert reason in choice.declines(x)
+        assert reason in why_portable(k, v)
 
 
 def nothing(*arguments):

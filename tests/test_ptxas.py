@@ -32,6 +32,12 @@ def test_only_descriptors_are_rewritten():
     assert f"lower, 32; mov.b64 %rd2, {{lower, {0xC0000010}}};" in after[2]
 
 
+def test_so_is_a_descriptor_without_a_swizzle():
+    """Its highest bits are clear, so the constant is a short one."""
+    after = ptxas.split_descriptors(PTX.replace("-4611685949707911136", str(0x80_0008_0020)))
+    assert f"lower, {0x8_0020}; mov.b64 %rd2, {{lower, {0x80}}};" in after
+
+
 def test_a_hook_of_the_users_still_runs_and_is_put_back(monkeypatch):
     def theirs(*arguments):
         if not arguments:

@@ -41,6 +41,16 @@ LAYER = {  # H * V is the hidden size
     "equal": Shape(1, 32768, 16, 128, 128, offsets=tuple(range(0, 32769, 4096))),  # batch, packed
     "masked": Shape(8, 4096, 16, 128, 128),  # batch, with a mask that hides nothing
 }
+DELTA = {  # calls that models make, and those that are hardest for Hopper's own kernels
+    "heads": Shape(1, 8192, 64, 128, 128),
+    "slow": Shape(1, 32768, 16, 128, 128),
+    "half": Shape(8, 4096, 16, 128, 128),
+}
+QWEN = {
+    "qwen": LAYER["batch"]._replace(group=2),
+    "qwen_packed": LAYER["documents"]._replace(group=2),
+    "qwen_half": LAYER["batch"]._replace(group=2),
+}
 SHAPES = {
     "train": Shape(8, 4096, 16, 128, 128),
     "long": Shape(1, 32768, 16, 128, 128),
@@ -59,13 +69,17 @@ SHAPES = {
     **CACHED,
     **MODEL,  # H * K is its hidden size; each layer has the head sizes of its paper
     **LAYER,
+    **DELTA,
+    **QWEN,
     "hosted": Shape(4, 4096, 32, 128, 128),  # in a model of transformers
 }
 MAIN = "train", "long", "small", "narrow", "packed"
 DECODE = "decode1", "decode256"
 ALIKE = {"repeated": 0.0, "parallel": 0.05}  # keys all alike, to within this share of their length
 ILL_CONDITIONED = *ALIKE, "reflections"  # measured for their errors
-GATES = {"strong": 16.0, "steep": 400.0}  # train with its gates times this: `logsigmoid`, and 25 times that
+STEEP = "strong", "steep"
+GATES = {"strong": 16.0, "steep": 400.0, "slow": 0.001}  # times the usual ones: strong's are `logsigmoid`
+HALF = "half", "qwen_half"  # in float16
 
 
 class Subject(NamedTuple):
@@ -82,8 +96,11 @@ class Subject(NamedTuple):
     step_of: str = ""  # the operator that is timed beside its own rule, written for `fla_edu.recurrence`
     peer_needs: tuple[str, ...] = ()  # distributions besides fla-core, without which it is left out
     needs: tuple[str, ...] = ()  # those without which every contender is
+    rivals: tuple[str, ...] = ()  # of `RIVALS`
 
 
+RIVALS = {"flash-qla": "flash_qla.chunk_gated_delta_rule"}  # hand-scheduled kernels: a distribution, and its function
+_QLA = ("flash-qla",)
 SHORT = "small", "narrow"
 _BASED: dict[str, Any] = {"sizes": (16, 64), "peer_packs": False}
 PEER_LAYERS = "flash-linear-attention"
@@ -128,12 +145,12 @@ VARIANTS = {
     "based_decode": Subject(DECODE, (), **_BASED),
     "based_parallel": Subject((*MAIN, "wide", *RACE), ("parallel_based",), **_BASED),
     "delta": Subject((*MAIN, *ALIKE), ("chunk_delta_rule",)),
-    "gated_delta": Subject((*MAIN, *ALIKE), ("chunk_gated_delta_rule",)),
-    "gated_delta_l2": Subject(("train",), ("chunk_gated_delta_rule",)),
-    "gla": Subject((*MAIN, *GATES), ("chunk_gla",)),
-    "kda": Subject((*MAIN, *GATES, *ALIKE), ("chunk_kda",)),
+    "gated_delta": Subject((*MAIN, *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_QLA),
+    "gated_delta_l2": Subject(("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_QLA),
+    "gla": Subject((*MAIN, *STEEP), ("chunk_gla",)),
+    "kda": Subject((*MAIN, *STEEP, *ALIKE), ("chunk_kda",)),
     "kda_l2": Subject(("train",), ("chunk_kda",), kernels_of="kda"),
-    "oja": Subject((*MAIN, *GATES, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
+    "oja": Subject((*MAIN, *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
     "dplr": Subject(("train", "long"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
     "gdn2": Subject(("train",), ("gdn2.chunk_gdn2",), kernels_of="dplr"),
     "comba": Subject(("train",), ("chunk_comba",), kernels_of="dplr"),
@@ -182,6 +199,7 @@ def lacking(case: Case) -> list[str]:
     """The distributions that a case needs, and that are not installed."""
     variant = VARIANTS[case.variant]
     needed = variant.needs + (variant.peer_needs if case.contender == "fla-core" else ())
+    needed += (case.contender,) * (case.contender in RIVALS)
     return [name for name in needed if not any(importlib.metadata.distributions(name=name))]
 
 
@@ -196,7 +214,10 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
             if peer and shape not in RACE and (variant.peer_packs or SHAPES[shape].offsets is None):
                 entries = (*variant.peers, variant.fused_peer) if shape in SHORT else variant.peers
                 cases += [Case(name, shape, "fla-core", entry) for entry in entries if entry]
+            if peer and SHAPES[shape].K == 128 and shape not in (*ALIKE, *HALF):
+                cases += [Case(name, shape, rival) for rival in variant.rivals]
             others = {
+                "portable": name in ("gated_delta", "gated_delta_l2") and shape in ("train", "long", *QWEN),
                 "softmax": variant.softmax and shape not in ("packed", *ILL_CONDITIONED),
                 "torch": (name, shape) == ("retention", "train"),  # our PyTorch back end
                 "unsplit": (name, shape) == ("retention", "long"),  # our scan, never cut

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from fla_edu import files, stopping
-from fla_edu.bench.cases import VARIANTS, Case, shape_of
+from fla_edu.bench.cases import HALF, VARIANTS, Case, shape_of
 
 PROCESS_BYTES = 4 * 2**30  # GPU memory to allow for each compiling process
 PROGRAM = """
@@ -111,7 +111,7 @@ def distinct(cases: list[Case]) -> list[Case]:
         shape, kernels = shape_of(case.variant, case.shape), VARIANTS[case.variant].kernels_of or case.variant
         if case.contender == "fla-core" and not case.entry.startswith("chunk"):
             kernels = f"{case.entry}, batch {shape.B}"
-        chosen.setdefault((kernels, case.contender, shape.K, shape.V, shape.offsets), case)
+        chosen.setdefault((kernels, case.contender, shape.K, shape.V, shape.offsets, case.shape in HALF), case)
     return list(chosen.values())
 
 

@@ -16,6 +16,7 @@ def state_entries(variant: str, shape: Shape) -> int:
 def least_bytes(variant: str, shape: Shape, backward: bool) -> int:
     """Each of `q`, `k`, `v` and `o` is read or written once per pass. A single token also moves the state."""
     B, T, H, K, V = shape[:5]
+    V *= shape.group
     forward = 2 * B * T * H * (2 * K + 2 * V)  # q, k, v in; o out
     if T == 1:
         forward += 2 * 4 * B * H * state_entries(variant, shape)
@@ -32,7 +33,8 @@ def least_flops(variant: str, shape: Shape, backward: bool) -> int:
         lengths = [end - start for start, end in itertools.pairwise(shape.offsets or (0, shape.T))]
         return shape.B * shape.H * sum(T * (T + 1) for T in lengths) * (shape.K + shape.V) * (3 if backward else 1)
     passes = 4 if variant == "dplr" else 3 if OPERATORS[variant].variant.transition in ("dense", "mirrored") else 2
-    return 2 * passes * shape.B * shape.T * shape.H * state_entries(variant, shape) * (3 if backward else 1)
+    heads = shape.H * shape.group
+    return 2 * passes * shape.B * shape.T * heads * state_entries(variant, shape) * (3 if backward else 1)
 
 
 def milliseconds(variant: str, name: str, backward: bool, ceilings: dict[str, float]) -> float:

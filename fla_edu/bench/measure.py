@@ -2,23 +2,26 @@
 
 import contextlib
 import importlib
+import os
 import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from fla_edu.bench.cases import ALIKE, DECODE, GATES, RACE, VARIANTS, Case, shape_of
+from fla_edu.bench.cases import ALIKE, DECODE, GATES, HALF, RACE, RIVALS, VARIANTS, Case, shape_of
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS, Inputs, Usage
 from fla_edu.distributed import context_parallel, exchange
 from fla_edu.runtime import hardware
 from fla_edu.steps import recurrence
 
+OWN_KERNELS = {"FLA_FLASH_QLA": "0", "FLA_FLASH_KDA": "0"}  # or the peer calls those packages, if they are installed
 PROJECTED = "erasing", "writing"  # GDN-2's, which a layer has in 16 bits, and the peer takes in no other way
 
 
@@ -102,7 +105,7 @@ def contender(case: Case) -> Iterator[Callable[..., Any]]:
     """The function to time, called like the variant's operator."""
     ours = _operator(case).function
     if case.contender == "fla-core":
-        with peers_guard_lifted():
+        with peers_guard_lifted(), mock.patch.dict(os.environ, OWN_KERNELS):
             yield pkgutil.resolve_name(f"fla.ops.{case.entry}")
     elif case.contender == "softmax":
 
@@ -111,8 +114,10 @@ def contender(case: Case) -> Iterator[Callable[..., Any]]:
             return o.transpose(1, 2), None
 
         yield softmax
-    elif case.contender == "torch":
-        yield lambda **arguments: ours(**arguments, backend="torch")
+    elif case.contender in RIVALS:
+        yield pkgutil.resolve_name(RIVALS[case.contender])
+    elif case.contender in ("torch", "portable"):
+        yield lambda **arguments: ours(**arguments, backend=case.contender)
     elif case.contender == "step":
         yield gated_delta_step
     elif case.contender == "pooled":
@@ -161,12 +166,13 @@ class Steps:
 
 
 class Workload(Steps):
-    """An operator's inputs, in bfloat16 with float32 gates."""
+    """An operator's inputs, in 16 bits with float32 gates."""
 
     def __init__(self, case: Case, function: Callable[..., Any]) -> None:
         self.op, shape, self.function = _operator(case), shape_of(case.variant, case.shape), function
         self.decodes = case.shape in DECODE
-        self.x = inputs.draw(self.op, shape, torch.bfloat16, "cuda", state=self.decodes)
+        dtype = torch.float16 if case.shape in HALF else torch.bfloat16
+        self.x = inputs.draw(self.op, shape, dtype, "cuda", state=self.decodes)
         self.x |= {name: self.x[name].bfloat16() for name, kind in self.op.extras.items() if kind in PROJECTED}
         if case.shape in ALIKE:
             self.x = inputs.with_keys_alike(self.x, ALIKE[case.shape])

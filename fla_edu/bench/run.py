@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from fla_edu import files, stopping
 from fla_edu.bench import cached, floor, fused, hosted, layers, measure, model
-from fla_edu.bench.cases import CACHED, DECODE, FUSED, HOSTED, LAYERS, MODEL, SHAPES, VARIANTS, Case, shape_of
+from fla_edu.bench.cases import CACHED, DECODE, FUSED, HOSTED, LAYERS, MODEL, RIVALS, SHAPES, VARIANTS, Case, shape_of
 from fla_edu.bench.first_call import compile_all
 from fla_edu.bench.results import FORMAT, INTERRUPTED, Results, versions
 from fla_edu.contract.catalogue import OPERATORS
@@ -42,7 +42,7 @@ def _measured(cases: list[Case], seconds: dict[Case, float | None]) -> list[dict
     """The peer goes last, as a CUDA fault would fail every later case. A stop keeps what has been measured."""
     rows = {case: case._asdict() | {"failed": INTERRUPTED} for case in cases}
     with contextlib.suppress(KeyboardInterrupt):
-        in_order = sorted(cases, key=lambda case: case.contender == "fla-core")
+        in_order = sorted(cases, key=lambda case: case.contender in ("fla-core", *RIVALS))
         for case in tqdm(in_order, "timing", leave=False, disable=None):
             stopping.raise_if_asked()
             first_call = {} if seconds.get(case) is None else {"first_call_s": seconds[case]}
@@ -65,6 +65,7 @@ def run(cases: list[Case], first_call: bool = True, cache: Path | None = None) -
     peers = [VARIANTS[case.variant].peer_needs for case in cases if case.contender == "fla-core"]
     packages = dict.fromkeys(name for needs in peers for name in ("fla-core", *needs))
     packages |= dict.fromkeys(name for case in cases for name in VARIANTS[case.variant].needs)
+    packages |= dict.fromkeys(case.contender for case in cases if case.contender in RIVALS)
     card, used = torch.cuda.get_device_name(), versions("torch", "triton", *packages)
     with contextlib.ExitStack() as stack:
         seconds = {}

@@ -5,14 +5,14 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from fla_edu.runtime import hardware
 
-Backend = Literal["auto", "torch", "triton"]
+Backend = Literal["auto", "torch", "triton", "portable"]
 
 NO_TRITON = "Triton is not installed"
 OLDEST_TRITON = 3, 6
@@ -52,8 +52,8 @@ def obstacle(device: torch.device) -> str:
 
 
 def check(backend: str) -> None:
-    if backend not in ("auto", "torch", "triton"):
-        raise ValueError(f"backend is {backend!r}; expected 'auto', 'torch' or 'triton'")
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend is {backend!r}; expected 'auto', 'torch', 'triton' or 'portable'")
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _say_once(reason: str) -> None:
 
 @torch.compiler.assume_constant_result
 def uses_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a call runs the kernels. Rather than answer no, `"triton"` raises, and `"auto"` on a GPU warns."""
+    """Whether a call runs the kernels. Rather than answer no, `"auto"` on a GPU warns, and the others raise."""
     if backend == "torch":
         return False
     if pretending and dtype != torch.float64:
@@ -79,9 +79,9 @@ def uses_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool
             _say_once(reason)
         return not reason
     if reason := obstacle(device):
-        raise RuntimeError(f"backend='triton' is not available: {reason}")
+        raise RuntimeError(f"backend={backend!r} is not available: {reason}")
     if dtype == torch.float64:
-        raise TypeError("q is float64; expected float32, bfloat16 or float16 with backend='triton'")
+        raise TypeError(f"q is float64; expected float32, bfloat16 or float16 with backend={backend!r}")
     return True
 
 

@@ -34,6 +34,7 @@ class Mode(NamedTuple):
     kernels: bool  # or else the PyTorch back end
     training: bool  # a backward will follow
     precision: str  # of `tl.dot`, for float32 tiles
+    portable: bool = False  # the caller wants no kernel that is written for one architecture
 
 
 class Results(NamedTuple):
@@ -228,7 +229,8 @@ def _schema_type(annotation: Any) -> str:
 
 @functools.cache
 def _known_mode(backend: str, device: torch.device, dtype: torch.dtype, training: bool, precision: str) -> Mode:
-    return Mode(kernels=uses_kernels(backend, device, dtype), training=training, precision=precision)
+    kernels = uses_kernels(backend, device, dtype)
+    return Mode(kernels=kernels, training=training, precision=precision, portable=backend == "portable")
 
 
 def _mode(x: Any, backend: str, training: bool) -> Mode:

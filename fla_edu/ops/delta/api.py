@@ -18,7 +18,7 @@ from fla_edu.ops.common.sizes import empty_states, state_dtype
 from fla_edu.ops.common.stateful import Stateful
 from fla_edu.ops.common.torch_loop import Loop, OneChunk
 from fla_edu.ops.delta import naive
-from fla_edu.ops.delta.hopper.choice import declines
+from fla_edu.ops.delta.hopper.choice import why_portable
 from fla_edu.ops.delta.records import Inputs, Options, Saved
 from fla_edu.ops.variants import DELTA, GATED_DELTA, Variant
 from fla_edu.runtime.backend import Backend
@@ -72,7 +72,7 @@ def chunk_gated_delta_rule(
         allow_neg_eigval: Whether to double that sigmoid, so that a step can reflect the state.
         cu_seqlens: `[N + 1]` offsets of sequences laid end to end in one row (`B = 1`), on the device of `q`.
         cu_seqlens_cpu: A copy of `cu_seqlens` on the host. It is only checked.
-        backend: `"auto"`, `"torch"` or `"triton"`.
+        backend: `"auto"`, `"torch"`, `"triton"`, or `"portable"` for the kernels that every card has.
         **shared: The options of every operator with a state: `state_v_first`, `return_intermediate_states`,
             `inplace_final_state`, `ssm_state_indices`, `num_accepted_tokens` and `batch_invariant`. fla-core's hints
             are accepted too.
@@ -243,7 +243,7 @@ def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
         from fla_edu.ops.delta.decode import decode
 
         return decode(x, options)
-    if declines(x):
+    if mode.portable or why_portable(x.k, x.v):
         from fla_edu.ops.delta.forward import forward
     else:
         from fla_edu.ops.delta.hopper.forward import forward
@@ -272,7 +272,7 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     o, final = x.v.new_empty(x.v.shape), empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
-    if declines(x):
+    if mode.portable or why_portable(x.k, x.v):
         from fla_edu.ops.delta.forward import empty_saved
     else:
         from fla_edu.ops.delta.hopper.forward import empty_saved

@@ -32,8 +32,8 @@ def first(x: Any, backend: str) -> None:
     """`x` gives a call its dtype and its device."""
     check_backend(backend)
     checks.floating("x", x)
-    if backend == "triton" and x.dtype == torch.float64:
-        raise TypeError("x is float64; expected float32, bfloat16 or float16 with backend='triton'")
+    if backend in ("triton", "portable") and x.dtype == torch.float64:
+        raise TypeError(f"x is float64; expected float32, bfloat16 or float16 with backend={backend!r}")
 
 
 def activation(value: Any, *known: str | None) -> None:

@@ -1,13 +1,13 @@
 """Which calls take Hopper's kernels. It is decided here, and nowhere else; a backward follows its forward."""
 
 import torch
+from torch import Tensor
 
-from fla_edu.ops.delta.records import Inputs
 from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import triton_release
 
 # The releases of Triton under which these kernels have passed the contract on a GPU. Gluon changes with each.
-PASSED: frozenset[tuple[int, int]] = frozenset()
+PASSED = frozenset({(3, 6)})
 
 
 def untested(device: torch.device) -> str:
@@ -18,13 +18,20 @@ def untested(device: torch.device) -> str:
     return ""
 
 
-def declines(x: Inputs) -> str:
-    """Why a call gets the portable kernels, or "". Lengths and strides have no say: `torch.compile` varies those."""
-    K, V = x.k.shape[3], x.v.shape[3]
-    if reason := untested(x.v.device):
+def why_portable(k: Tensor, v: Tensor) -> str:
+    """Why the delta rules would not take Hopper's own kernels, or `""` if they would.
+
+    Lengths, strides, packing and the options have no say.
+
+    Args:
+        k: The call's keys, `[B, T, H, K]`.
+        v: Its values, `[B, T, H, V]`.
+    """
+    K, V = k.shape[-1], v.shape[-1]
+    if reason := untested(v.device):
         return reason
-    if x.v.dtype not in (torch.bfloat16, torch.float16):
-        return f"they need 16 bits, and the inputs are {x.v.dtype}"
+    if v.dtype not in (torch.bfloat16, torch.float16):
+        return f"they need 16 bits, and the inputs are {v.dtype}"
     if K not in (64, 128) or V % K:
         return f"they need keys of 64 or 128 and values of a multiple of that, not {K} and {V}"
     return ""
