@@ -1,4 +1,4 @@
-"""Hopper's kernels for the delta rules. They run compiled on such a GPU, and in `gluon_model.py` anywhere else."""
+"""Hopper's kernels for the delta rules. They run compiled on such a GPU, and interpreted anywhere else."""
 
 import contextlib
 import math
@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 from descriptors import disassemble, suspects
-from gluon_model import Hazard, modelled
 from offline import compiling
 from support import (
     DEVICE,
@@ -30,6 +29,7 @@ from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, mover, solver
 from fla_edu.runtime import hardware, occupancy
+from fla_edu.runtime.interpreter import teams
 
 PLAIN, GATED, NORMALISING, RAW = map(OPERATORS.get, ("delta", "gated_delta", "gated_delta_l2", "gated_delta_raw"))
 OURS = {"hopper_forward_kernel", "hopper_backward_kernel"}
@@ -47,8 +47,12 @@ def admitted():
 
 @contextlib.contextmanager
 def on_hopper(last_first=False):
-    with admitted(), modelled(last_first) if DEVICE == "cpu" else contextlib.nullcontext(), recording() as launches:
-        yield
+    token = teams.last_first.set(last_first)
+    try:
+        with admitted(), recording() as launches:
+            yield
+    finally:
+        teams.last_first.reset(token)
     assert OURS <= {name for name, programs, _ in launches if programs}
 
 
@@ -228,7 +232,7 @@ def nothing(*arguments):
 def test_the_model_finds_what_is_left_out(module, left_out, found):
     with pytest.raises(Exception, match=found) as caught, mock.patch.object(module, left_out, nothing), on_hopper(True):
         compare.with_gradients(lambda x: GATED(x, backend="triton"), draw(GATED, SHORT))
-    assert isinstance(caught.value.__cause__, Hazard)
+    assert isinstance(caught.value.__cause__, teams.Hazard)
 
 
 @pytest.mark.full

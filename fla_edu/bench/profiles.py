@@ -106,7 +106,7 @@ def digest(source: str) -> str:
     code = "".join(
         node.name + "".join(map(ast.unparse, [node.args, *node.body[bool(ast.get_docstring(node)) :]]))
         for node in ast.parse(source).body
-        if isinstance(node, ast.FunctionDef) and ast.unparse(node).startswith("@triton.jit")
+        if isinstance(node, ast.FunctionDef) and ast.unparse(node).startswith(("@triton.jit", "@gluon.jit"))
     )
     return _checksum(code)
 
@@ -221,7 +221,8 @@ def timed(version: Version) -> results.Row:
 def run(source: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "versions.py")  # Triton reads a kernel's source from its file
-        path.write_text(source.replace("teach.start()", "'cuda'"), encoding="utf-8")  # its address check takes time
+        unwatched = re.sub(r"teach\.start\(.*?\)", "'cuda'", source)  # its address check takes time
+        path.write_text(unwatched, encoding="utf-8")
         with _versions(str(path)) as versions:
             _compile_all(path, len(versions))
             rows = [timed(version) for version in versions]

@@ -9,27 +9,39 @@ import torch
 
 from fla_edu.contract.compare import error
 from fla_edu.runtime.backend import NO_TRITON, obstacle
+from fla_edu.runtime.hardware import describe
 from fla_edu.teach import diagnosis, errors, skipping
 
 _for_good = contextlib.ExitStack()
+_hopper_only = False
+
+
+def _why_no_gpu() -> str:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no GPU"
+    device = torch.device("cuda")
+    return obstacle(device) or "this lesson needs a Hopper GPU" * (_hopper_only and not describe(device).is_hopper)
 
 
 def has_gpu() -> bool:
     """Whether there is a GPU that the kernels can run on."""
-    return torch.cuda.is_available() and not obstacle(torch.device("cuda"))
+    return not _why_no_gpu()
 
 
 def has_triton() -> bool:
     return obstacle(torch.device("cpu")) != NO_TRITON
 
 
-def start() -> str:
+def start(hopper: bool = False) -> str:
     """Seed PyTorch, say where the kernels will run, and return that device.
 
     The addresses of the reader's kernels are checked from now on, and a stray one raises an `IndexError`.
     A notebook shows any other error in a kernel in a few lines, with advice.
     Without a usable GPU, kernels are interpreted. Without Triton, a notebook skips them.
+    With `hopper`, no other GPU is usable.
     """
+    global _hopper_only
+    _hopper_only = hopper
     torch.manual_seed(0)
     torch.set_printoptions(precision=3, sci_mode=False)
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, when a library imports it in a notebook
@@ -47,8 +59,7 @@ def start() -> str:
     if has_gpu():
         print(f"Kernels run on the GPU: {torch.cuda.get_device_name()}.")
         return "cuda"
-    reason = obstacle(torch.device("cuda")) if torch.cuda.is_available() else "PyTorch sees no GPU"
-    print(f"Kernels run on the CPU, in Triton's interpreter: {reason}.")
+    print(f"Kernels run on the CPU, in Triton's interpreter: {_why_no_gpu()}.")
     _for_good.enter_context(interpreting())
     return "cpu"
 

@@ -1,7 +1,8 @@
 """Check every address of the reader's own kernels, so that a stray one raises and does not end the process.
 
 An interpreted kernel is watched access by access. On a GPU, a `probe` of the kernel runs before a launch that is new,
-and `gpu` decides which are. Tested with Triton 3.6 to 3.9; nothing here is active outside `guarding`.
+and `gpu` decides which are. Gluon's kernels have no probe.
+Tested with Triton 3.6 to 3.9; nothing here is active outside `guarding`.
 
 This wraps `JITFunction.run`, reads Triton's IR as text, and runs one of its passes. Remove it when Triton has a mode
 that checks addresses against a kernel's arguments, and survives a stray one.
@@ -72,7 +73,8 @@ def guarding(describe: Callable[[Access], str]) -> Iterator[None]:
         if not owns(kernel):
             return go(warmup=warmup)
         with ptxas.guarded():
-            if not warmup and (stray := checks.find(kernel, grid, args, kwargs, functools.partial(go, warmup=True))):
+            probed = not warmup and not kernel.is_gluon()
+            if probed and (stray := checks.find(kernel, grid, args, kwargs, functools.partial(go, warmup=True))):
                 raise _error(describe(stray.access), [place for place in stray.places if is_readers("", place[0])])
             return go(warmup=warmup)
 

@@ -6,6 +6,7 @@ job reversibly, through Triton's private API. It is tested with Triton 3.6 to 3.
 - `patches` switches the interpreter on, and corrects it where it differs from a GPU.
 - `fast` makes it quicker and changes no result. `FLA_EDU_FAST_INTERPRETER=0` turns that off.
 - `watch` reports each memory access.
+- `gluon` runs Gluon's kernels too, with `teams` and `shared`, and finds their races and deadlocks.
 
 Each module says when its pieces can be removed.
 """

@@ -208,6 +208,10 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Non
         np.errstate(all="ignore"),  # masked lanes may overflow, silently on a GPU
         contextlib.ExitStack() as contexts,
     ):
+        if isinstance(kernel, JITFunction) and kernel.is_gluon():
+            from fla_edu.runtime.interpreter.gluon import modelled  # which needs this module
+
+            contexts.enter_context(modelled(kernel.fn.__name__, kwargs.get("num_warps", 4)))
         members = set(vars(tl.tensor))
         try:
             private.GridExecutor(_current(kernel.fn), kernel.arg_names, grid, [enter_hook])(*args, **kwargs)
