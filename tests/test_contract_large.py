@@ -1,9 +1,6 @@
 """The contract at sizes that only a GPU can run. Under pytest-xdist, pass `--dist loadgroup`: some need 60 GiB."""
 
 import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 import sanitised
@@ -139,28 +136,17 @@ def test_time_at_ten_times_the_length(op):
     assert tenfold <= 2 * (100 if quadratic else 10) * usual
 
 
-def memcheck(*names):
-    """Without PyTorch's cache, each tensor is an allocation of its own. Only Triton's kernels have such plain names."""
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer is not on the PATH")
-    command = ["compute-sanitizer", "--tool=memcheck", "--padding=4096", "--error-exitcode=9"]
-    command += ["--launch-timeout=0"]  # importing PyTorch can outlast the default
-    command += ["--kernel-name", "regex=^[a-z][a-z_]*_kernel$", sys.executable, sanitised.__file__]
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return subprocess.run([*command, *names], env=environment, capture_output=True, text=True, timeout=900)
-
-
 @chunked
 def test_memcheck(op):
     names = [name for name in (op.name, f"{op.name}_decode") if name in OPERATORS]
     for name in names:  # compiling is quicker here than under the sanitizer
         sanitised.run(name)
-    done = memcheck(*names)
+    done = sanitised.under("memcheck", *names)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr
 
 
 def test_memcheck_sees_a_store_one_past_the_end():
-    assert "Invalid __global__ write" in memcheck("stray").stdout
+    assert "Invalid __global__ write" in sanitised.under("memcheck", "stray").stdout
 
 
 @distinct

@@ -5,6 +5,7 @@ import math
 from unittest import mock
 
 import pytest
+import sanitised
 import torch
 from descriptors import disassemble, suspects
 from offline import compiling
@@ -191,15 +192,25 @@ def test_rows_that_start_anywhere_are_not_copied():
 
 
 @pytest.mark.gpu
-def test_it_is_repeatable_under_load():
+@sixteen_bits
+def test_it_is_repeatable_under_load(dtype):
     shape = Shape(1, 16384, 16, 128, 128, offsets=(0, 77, 3000, 3001, 9000, 16384))
-    x, busy, beside = draw(RAW, shape), torch.ones(2**26, device=DEVICE), torch.cuda.Stream()
+    x, busy, beside = draw(RAW, shape, dtype), torch.ones(2**26, device=DEVICE), torch.cuda.Stream()
     with on_hopper():
         first = everything(RAW, x, "triton", **packing(RAW, shape))
         for _ in range(200):
             with torch.cuda.stream(beside):
                 busy.mul_(1)
             assert_same(everything(RAW, x, "triton", **packing(RAW, shape)), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    with on_hopper():
+        sanitised.run("hopper")  # compiling is quicker here than under the sanitizer
+    done = sanitised.under(tool, "hopper")
+    assert done.returncode == 0 and " 0 errors" in done.stdout.replace("(", " "), done.stdout[:3000] + done.stderr
 
 
 @pytest.mark.parametrize(

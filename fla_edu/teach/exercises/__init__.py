@@ -15,6 +15,7 @@ from fla_edu.teach.exercises import (
     puzzles,
     rank_one,
     segments,
+    teams,
     triton_basics,
     whole_layer,
 )
@@ -22,5 +23,6 @@ from fla_edu.teach.exercises.case import EXERCISES, Budget, Case
 
 __all__ = [
     "EXERCISES", "Budget", "Case", "based", "channel", "decay", "delta", "fast_delta", "fast_retention", "machine",
-    "memories", "momentum", "packing", "path", "puzzles", "rank_one", "segments", "triton_basics", "whole_layer",
+    "memories", "momentum", "packing", "path", "puzzles", "rank_one", "segments", "teams", "triton_basics",
+    "whole_layer",
 ]

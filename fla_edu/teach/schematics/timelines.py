@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fla_edu.runtime.hardware import H100
 from fla_edu.teach.figures import COLOURS, EMPTY, Picture, canvas, finish
-from fla_edu.teach.schematics.sheet import ARITHMETIC, MEMORY, WIDTH, Sheet, positive
+from fla_edu.teach.schematics.sheet import ARITHMETIC, MEMORY, WIDTH, Sheet, pale, positive
 
 
 def schedule(stages: int, chunks: int, load: int, compute: int) -> list[tuple[int, int]]:
@@ -62,3 +62,37 @@ def waves(launches: Mapping[str, tuple[int, int]], multiprocessors: int = H100.m
         axes.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("multiprocessor (blue: it has a program; grey: an empty place)", fontsize=11)
     return finish(figure, f"Waves of programs on {multiprocessors} multiprocessors. {'; '.join(said)}.")
+
+
+def relay(times: Sequence[int], stages: int, chunks: int) -> list[list[int]]:
+    """When each team starts on each chunk. The first needs a place in the ring, which the last one frees."""
+    starts: list[list[int]] = []
+    for n in range(chunks):
+        ready, own = starts[n - stages][-1] + times[-1] if n >= stages else 0, []
+        for job, time in enumerate(times):
+            own.append(max(ready, starts[-1][job] + time if n else 0))
+            ready = own[-1] + time
+        starts.append(own)
+    return starts
+
+
+def teams(jobs: Mapping[str, int], counts: Sequence[int] = (1, 3), chunks: int = 5) -> Picture:
+    """A row for each job, which takes so many ticks, with rings of each of some numbers of stages."""
+    positive(jobs=len(jobs), ticks=min(jobs.values(), default=0), stages=min(counts, default=0), chunks=chunks)
+    times = list(jobs.values())
+    plans = [relay(times, count, chunks) for count in counts]
+    ends = [plan[-1][-1] + times[-1] for plan in plans]
+    sheet, tick, y = Sheet((0.3 * len(jobs) + 0.55) * len(counts) + 0.2), (WIDTH - 1.05) / max(ends), 0.0
+    for count, plan, end in zip(counts, plans, ends, strict=True):
+        sheet.text(0, y + 0.15, f"{count} stage{'s' * (count > 1)}: {end} ticks", "left", weight="bold")
+        for row, (name, time) in enumerate(jobs.items()):
+            sheet.text(0.95, y + 0.48 + 0.3 * row, name, "right")
+            sheet.box(1.05, y + 0.35 + 0.3 * row, end * tick, 0.26, EMPTY, edge="none")
+            for n, starts in enumerate(plan):
+                colour = pale(COLOURS[n % count % len(COLOURS)])
+                sheet.box(1.05 + starts[row] * tick, y + 0.35 + 0.3 * row, time * tick, 0.26, colour, str(n), 10.5)
+        y += 0.3 * len(jobs) + 0.55
+    sheet.text(0.95, y + 0.05, "time", "right")
+    sheet.arrow((1.05, y + 0.05), (WIDTH, y + 0.05))
+    said = ", ".join(f"{end} ticks with {count}" for count, end in zip(counts, ends, strict=True))
+    return finish(sheet.figure, f"Timelines of {chunks} chunks through the jobs {', '.join(jobs)}, by stages: {said}.")
