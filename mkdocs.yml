@@ -26,6 +26,7 @@ nav:
       - lessons/11_path_backward.md
       - lessons/12_packing_and_decoding.md
       - lessons/19_a_whole_layer.md
+      - lessons/20_warps_with_jobs.md
       - lessons/13_memories.md
       - lessons/14_across_gpus.md
       - lessons/15_your_own_variant.md

@@ -154,7 +154,7 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError(f"{reason}. `fla-edu bench --show` prints the stored results")
     if not cases.has_peer() and not args.no_peer:
         print("fla-core is not installed. To compare with it, install the `bench` extra.", file=sys.stderr)
-    others = [case for case in chosen if case.contender not in cases.RIVALS]  # few have a rival, and need not hear of it
+    others = [case for case in chosen if case.contender not in cases.RIVALS]  # a missing rival is not worth a message
     missing = {case.variant: names for case in others if (names := cases.lacking(case))}
     chosen = [case for case in chosen if not cases.lacking(case)]
     for variant, names in missing.items():

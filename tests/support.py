@@ -30,10 +30,11 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.
 
 
 def operators(wanted=lambda op: True):
-    """Where Hopper's own kernels run, the delta rules come twice. `conftest.py` keeps the first on the portable ones."""
+    """Where Hopper's own kernels run, a delta rule has two rows. `conftest.py` keeps the first portable."""
     rows = {name: op for name, op in OPERATORS.items() if wanted(op)}
     if not choice.untested(torch.device(DEVICE)):
-        rows |= {f"{name}-hopper": replace(op, kernel=HOPPER) for name, op in rows.items() if op.kernel == "scan_kernel"}
+        delta = {name: op for name, op in rows.items() if op.kernel == "scan_kernel"}
+        rows |= {f"{name}-hopper": replace(op, kernel=HOPPER) for name, op in delta.items()}
     return pytest.mark.parametrize("op", [pytest.param(op, id=name) for name, op in rows.items()])
 
 

@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -11,6 +14,7 @@ from descriptors import disassemble, suspects
 from offline import compiling
 from support import (
     DEVICE,
+    HOPPER,
     TOLERANCE,
     assert_close,
     assert_same,
@@ -247,11 +251,30 @@ def test_the_model_finds_what_is_left_out(module, left_out, found):
 
 
 @pytest.mark.full
+def test_compiling_leaves_no_message_at_exit():
+    source = """
+import torch
+from fla_edu import ops
+from fla_edu.ops.delta.hopper import choice
+from fla_edu.runtime import hardware, offline
+choice.untested = lambda device: ""
+x = torch.empty(1, 64, 1, 64, dtype=torch.bfloat16, device="meta")
+with offline.compiling(hardware.H100) as binaries, offline.as_on_a_gpu():
+    ops.chunk_delta_rule(x, x, x, x[..., 0])
+print(binaries[0].name)
+"""
+    environment = os.environ | {"TRITON_ALWAYS_COMPILE": "1"}
+    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == (HOPPER, "")
+
+
+@pytest.mark.full
 @pytest.mark.oldest
-def test_they_compile_and_their_products_overlap():
+@sixteen_bits
+def test_they_compile_and_their_products_overlap(dtype):
     """ptxas makes each product wait for the last, in the whole kernel, as soon as one team is short of registers."""
     shape = Shape(1, 70, 2, 128, 128, offsets=(0, 1, 70))
-    x = inputs.draw(RAW, shape, torch.bfloat16, "cpu")
+    x = inputs.draw(RAW, shape, dtype, "cpu")
     with admitted(), compiling(90) as binaries:
         compare.with_gradients(lambda x: RAW(x, backend="triton", **shape.cu_seqlens("cpu")), x)
     ours = {binary.name: binary for binary in binaries if binary.name in OURS}
@@ -261,4 +284,4 @@ def test_they_compile_and_their_products_overlap():
         assert binary.metadata.shared <= hardware.H100.shared_memory
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
         assert not suspects(code)
-    assert occupancy.usage(ours["hopper_forward_kernel"].asm["cubin"]).spills <= 64
+    assert occupancy.usage(ours["hopper_forward_kernel"].asm["cubin"]).spills <= (64 if dtype == torch.bfloat16 else 192)

@@ -54,7 +54,7 @@ def test_exercises_are_complete(path):
         folded = [re.findall("<summary>(.*)</summary>", cell) for cell in (hint, answer)]
         assert folded == [["Hint"], ["Solution"]], "in one cell, a double click on the hint would show the solution"
     assert any("hunt the bug" in spec for spec, *_ in exercises.values())
-    assert any("@triton.jit" in stub and "your code" in stub for _, stub, *_ in exercises.values())
+    assert any(re.search("@(triton|gluon).jit", stub) and "your code" in stub for _, stub, *_ in exercises.values())
 
 
 def test_every_exercise_is_in_a_lesson():

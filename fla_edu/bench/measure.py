@@ -87,10 +87,16 @@ MIDDLE_RANK = SimpleNamespace(
 )
 
 
-def peers_guard_lifted() -> contextlib.AbstractContextManager[None]:
-    """It refuses a gated backward on Hopper before Triton 3.7.1. The measured errors show whether it was right to."""
+@contextlib.contextmanager
+def peers_guard_lifted() -> Iterator[None]:
+    """It refuses a gated backward on Hopper before Triton 3.7.1. The measured errors show whether it was right to.
+
+    It is also kept to its own kernels.
+    """
     module, guard = importlib.import_module("fla.ops.common.chunk_o"), "TRITON_ABOVE_3_7_1"
-    return _replaced(module, guard, True) if hasattr(module, guard) else contextlib.nullcontext()
+    lifted = _replaced(module, guard, True) if hasattr(module, guard) else contextlib.nullcontext()
+    with lifted, mock.patch.dict(os.environ, OWN_KERNELS):
+        yield
 
 
 @recurrence
@@ -105,7 +111,7 @@ def contender(case: Case) -> Iterator[Callable[..., Any]]:
     """The function to time, called like the variant's operator."""
     ours = _operator(case).function
     if case.contender == "fla-core":
-        with peers_guard_lifted(), mock.patch.dict(os.environ, OWN_KERNELS):
+        with peers_guard_lifted():
             yield pkgutil.resolve_name(f"fla.ops.{case.entry}")
     elif case.contender == "softmax":
 

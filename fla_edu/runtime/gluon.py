@@ -16,7 +16,7 @@ Shared: Any = gl.shared_memory_descriptor  # a tile, a vector or a signal in sha
 Product: Any = hopper.warpgroup_mma_accumulator  # one that is under way
 Tile: Any = gl.base_value  # either of those, or one in registers
 
-# Triton 3.9 never frees the globals of `_layouts`, and so reports leaks at exit. Python empties a module that they hold.
+# Triton 3.9 never frees the globals of `_layouts`, and so reports leaks at exit. Python empties a module held there.
 _layouts.emptied_at_exit = _semantic
 
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier

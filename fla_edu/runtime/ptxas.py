@@ -8,7 +8,8 @@ head sizes and strides, so no table of tested settings can rule it out.
 The same descriptor, built from two 32-bit halves, is assembled correctly.
 
 The guard uses Triton's hook for compiler stages, tested with 3.6 to 3.8. It has no off switch, as it keeps results
-right. It can go when the oldest supported Triton is 3.9, which emits no such sums.
+right. It can go when the oldest supported Triton is 3.9, which emits no such sums. `docs/kernels.md` offers
+`guarded` to users, so that name would stay.
 """
 
 import contextlib

@@ -70,7 +70,8 @@ class Shared:
         require(self.follows_its_writes(), "it reads without waiting for a signal")
         require(not memory.arriving[cells].any(), "it reads a copy that has not landed")
         memory.read[me.number, cells] = me.clock[me.number]
-        return tl.tensor(private.TensorHandle(memory.data[cells], self.dtype), tl.block_type(self.dtype, [*cells.shape]))
+        handle = private.TensorHandle(memory.data[cells], self.dtype)
+        return tl.tensor(handle, tl.block_type(self.dtype, [*cells.shape]))
 
     def write(self, data: Any) -> None:
         me, memory, cells = team.get(), self.memory, self.cells
@@ -118,7 +119,8 @@ def _box(descriptor: Any, corner: Sequence[Any], tile: Shared) -> tuple[Any, tup
     """The entries of a tensor that a tile covers, and the part of the tile that does not overhang."""
     require([*tile.cells.shape] == [*descriptor.block_shape], "a tile does not have the shape of its descriptor")
     whole = descriptor.base.detach().as_strided(descriptor.shape, descriptor.strides)
-    box = whole[tuple(slice(n.__index__(), n.__index__() + size) for n, size in zip(corner, tile.cells.shape, strict=True))]
+    starts = [n.__index__() for n in corner]
+    box = whole[tuple(slice(start, start + size) for start, size in zip(starts, tile.cells.shape, strict=True))]
     return box.view(torch.uint8).numpy().view(tile.memory.data.dtype), tuple(map(slice, box.shape))
 
 

@@ -152,7 +152,8 @@ def mover(
     """In each turn it sees the last turn's chunk out, and brings this turn's values and the next one's keys."""
     q, k, do = keys_of(x.q, owned), keys_of(x.k, owned), values_of(later.do, owned, x.K)
     if later.GRADIENTS:
-        v, dv, share = values_of(x.v, owned, x.K), values_of(found.dv, owned, x.K), owned.head * found.TILES + owned.tile
+        v, dv = values_of(x.v, owned, x.K), values_of(found.dv, owned, x.K)
+        share = owned.head * found.TILES + owned.tile
         dq, dk = head_of(found.dq, owned.piece.batch, share), head_of(found.dk, owned.piece.batch, share)
     for turn in tl.range(-1, owned.chunks + 1, disable_licm=True):
         n = owned.chunks - 1 - turn

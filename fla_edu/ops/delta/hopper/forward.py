@@ -98,7 +98,9 @@ def mover(x: Given, o: View, keys: Keys, values: Shared, done: Shared, owned: Ow
 
 
 @jit
-def aloneT_of(keys: Keys, n: tl.tensor, v: Shared, guessT: tl.tensor, unit: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+def aloneT_of(
+    keys: Keys, n: tl.tensor, v: Shared, guessT: tl.tensor, unit: tl.tensor, LAYOUT: gl.constexpr
+) -> tl.tensor:
     """What each token would write if it were alone in its chunk."""
     missing = wide(transposed(v).load(LAYOUT)) - unit * by_column(keys.weights, n, GUESSING, LAYOUT) * guessT
     return by_column(keys.weights, n, BETA, LAYOUT) * missing
@@ -194,9 +196,8 @@ def hopper_forward_kernel(
 
 def empty_kept(call: Call) -> Kept:
     count, dtype = call.chunks.slots * call.H * call.value_tiles, call.like.dtype
-    return Kept(
-        states=call.to_save(count * call.K * call.K, dtype), units=call.to_save(count) if dtype == torch.float16 else None
-    )
+    units = call.to_save(count) if dtype == torch.float16 else None
+    return Kept(states=call.to_save(count * call.K * call.K, dtype), units=units)
 
 
 @replayed

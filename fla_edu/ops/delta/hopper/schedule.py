@@ -33,7 +33,8 @@ def opening(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The segment in which sequence `n` opens, and the tokens of its first piece."""
     start, end = offset(cu_seqlens, n, T), offset(cu_seqlens, n + 1, T)
-    return tl.minimum(start // length, segments - 1), tl.where(end - start > length, length - start % length, end - start)
+    size = tl.where(end - start > length, length - start % length, end - start)
+    return tl.minimum(start // length, segments - 1), size
 
 
 @triton.jit(do_not_specialize=["T", "N", "segments", "length"])
