@@ -30,13 +30,17 @@ def one_per_kernel(op):
     return op.name.removesuffix("_decode") not in alike and "ed" not in op.extras
 
 
+def divides(op, dtype):
+    return op.name == "linear_normalised" and dtype != torch.float32
+
+
 @pytest.mark.oldest
 @operators()
 @backends
 @dtypes
 def test_outputs_and_gradients(op, backend, dtype):
     kernels = check(op, draw(op, SMALL._replace(B=2), dtype), backend)
-    assert backend == "torch" or op.kernel in kernels
+    assert backend == "torch" or ("quotient_kernel" if divides(op, dtype) else op.kernel) in kernels
 
 
 @operators()
@@ -105,7 +109,8 @@ def test_decode_hands_a_prompt_to_the_chunk_kernels(op):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_split_sequences(op, dtype, short_segments):
     kernels = check(op, draw(op, SMALL._replace(T=200, B=2 if op.extras and not op.erases else 1), dtype), "triton")
-    assert op.kernel != "decay_scan_kernel" or {"decay_summarise_kernel", "decay_combine_kernel"} <= kernels
+    summary = "quotient_summarise_kernel" if divides(op, dtype) else "decay_summarise_kernel"
+    assert op.kernel != "decay_scan_kernel" or {summary, "decay_combine_kernel"} <= kernels
     summary = op.kernel if op.kernel == HOPPER else "summarise_kernel"
     assert ({summary, "combine_kernel"} <= kernels) == (op.erases or op.per_channel)
     assert ({"moments_kernel", "prefix_kernel"} <= kernels) == (op.taylor and op.entry != "parallel_based")

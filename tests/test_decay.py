@@ -160,9 +160,19 @@ def test_minimax_layer_of_transformers(backend, layer_idx):
 
 
 @pytest.mark.parametrize("change", [{"v": lambda v: v + 8}, {"k": lambda k: 1 + k / 16}], ids=["values", "keys"])
-def test_the_normaliser_survives_a_mean_in_bfloat16(change, short_segments):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SMALL._replace(T=200),
+        SMALL._replace(T=130, H=1, K=260, V=264),  # a score then has shares
+        pytest.param(SMALL._replace(T=32768, K=128, V=128), marks=pytest.mark.gpu),
+    ],
+    ids=["small", "wide", "long"],
+)
+def test_the_normaliser_survives_a_mean_in_16_bits(change, dtype, shape, short_segments):
     op = OPERATORS["linear_normalised"]
-    x = draw(op, SMALL._replace(T=200), state=False)
+    x = draw(op, shape, dtype, state=False)
     check(op, x | {name: shift(x[name]) for name, shift in change.items()}, "triton", loss_on=("o",))
 
 

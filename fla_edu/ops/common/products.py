@@ -54,18 +54,20 @@ def float16_unit(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def attend(scores: tl.tensor, v: tl.tensor, o: tl.tensor, PRECISION: tl.constexpr, TWICE: tl.constexpr) -> tl.tensor:
+def attend(
+    scores: tl.tensor, v: tl.tensor, o: tl.tensor, PRECISION: tl.constexpr, TWICE: tl.constexpr = False
+) -> tl.tensor:
     """`o + scores @ v`, for float32 scores, which as products of two inputs may be out of their range.
 
-    `TWICE` is as in `read_state`, for bfloat16.
+    `TWICE` is as in `read_state`.
     """
-    if TWICE:
-        o = tl.dot((scores - scores.to(v.dtype).to(tl.float32)).to(v.dtype), v, o)
     if v.dtype == tl.float16:
         unit = float16_unit(tl.maximum(tl.max(tl.abs(scores), 1), 1e-3))[:, None]
-        return unit * tl.dot((scores * (1 / unit)).to(v.dtype), v, o * (1 / unit))
-    else:
-        return tl.dot(scores.to(v.dtype), v, o, input_precision=PRECISION)
+        scores, o = scores * (1 / unit), o * (1 / unit)
+    if TWICE:
+        o = tl.dot((scores - scores.to(v.dtype).to(tl.float32)).to(v.dtype), v, o)
+    o = tl.dot(scores.to(v.dtype), v, o, input_precision=PRECISION)
+    return unit * o if v.dtype == tl.float16 else o
 
 
 @triton.jit

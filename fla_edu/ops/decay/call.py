@@ -21,7 +21,7 @@ class DecayCall:
         (self.B, self.T, self.H, V), K = x.v.shape, x.q.shape[3]
         self.like, self.device, self.dtype = x.v, x.v.device, x.v.dtype
         self.card = hardware.describe(self.device)
-        self.scale, self.precise = options.scale, options.algorithm == "precise"
+        self.scale = options.scale
         self.g, self.per_token = gates_argument(x.g, self.H), x.g.ndim == 3
 
         # Roundings pile up in the gates' gradient. So it takes three TF32 products, even if the user has allowed one.

@@ -44,8 +44,7 @@ def _check_gates(x: Inputs, options: Options) -> None:
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     _check_gates(x, options)
     if not mode.kernels:
-        precise = options.algorithm == "precise"
-        o, final = _in_pytorch(x, options).forward(like=x.v.float() if precise else x.v)
+        o, final = _in_pytorch(x, options).forward(like=x.v)
         return Results(o=o, final=final if options.want_final else None)
     if options.algorithm == "quadratic":
         from fla_edu.ops.decay import quadratic

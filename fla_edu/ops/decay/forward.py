@@ -17,6 +17,6 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call = DecayCall(x, options, mode, want_dg=False)
     q, k, v = call.view(x.q), call.view(x.k), call.view(x.v)
     S = split(call, q=q, k=k, v=v, initial=contiguous(x.initial))  # where each piece of a long sequence starts from
-    request = ScanRequest(q=q, k=k, v=v, entering=S, want_final=options.want_final, unrounded=call.precise)
+    request = ScanRequest(q=q, k=k, v=v, entering=S, want_final=options.want_final)
     (found,) = scan(call, request)  # steps 1 to 4
     return Results(o=found.o, final=found.final)

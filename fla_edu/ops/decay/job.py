@@ -32,7 +32,6 @@ class ScanRequest(NamedTuple):
     reverse: bool = False  # run from the last token to the first
     transposed: bool = False  # carry the transposes of the `entering` states, which are read in place
     want_final: bool = False
-    unrounded: bool = False  # leave the output in float32
     partner: View | None = None  # the tensor that the output is the gradient of. With it, the scan records flows
     opposite: Entering | None = None  # the forward scan's states, for the starting values of a reverse scan's flows
 
@@ -77,7 +76,6 @@ class DecayJob(NamedTuple):
     TRANSPOSED: Constant  # the states lie in memory as [V, K]
     PER_TOKEN: Constant  # the gates are a `View`, not one number per head
     PRECISION: Constant
-    PRECISE: Constant  # bfloat16 states and scores take two products each: see `normalised.py`
 
 
 def job_for(
@@ -93,7 +91,7 @@ def job_for(
         K=constant(request.K), V=constant(request.V), BK=constant(settings.BK), BV=constant(settings.BV),
         TILES=constant(request.tiles(settings)), CHUNK=constant(settings.rows),
         REVERSE=constant(request.reverse), TRANSPOSED=constant(request.transposed),
-        PER_TOKEN=constant(call.per_token), PRECISION=constant(call.precision), PRECISE=constant(call.precise),
+        PER_TOKEN=constant(call.per_token), PRECISION=constant(call.precision),
     )
 
 

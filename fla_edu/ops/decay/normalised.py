@@ -1,11 +1,9 @@
 """Linear attention's normaliser. The denominator is the same recurrence with a single value, 1, and `z` is its state.
 
-The two gradients of a quotient nearly cancel whenever the keys or the values have a mean, and 16-bit roundings would
-bury what is left. bfloat16 inputs take the "precise" scan, which multiplies by each state and each tile of scores
-twice: rounded, and then by what the rounding lost. Other inputs are widened to float32.
+16-bit inputs take the kernels of `quotient/`. Anything else is two scans in float32, and a division.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,74 +11,41 @@ from torch import Tensor
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.checks import Checked
 from fla_edu.ops.common.decoding import is_short
-from fla_edu.ops.common.sizes import empty_states, state_dtype
+from fla_edu.ops.common.sizes import sequences, state_dtype
 from fla_edu.ops.common.state_options import PLAIN, Asked, separate, transposed
 from fla_edu.ops.decay import dispatch, schedules
-from fla_edu.ops.decay.records import Inputs, Options
+from fla_edu.ops.decay.records import EPSILON, Inputs, Options, Quotient
 from fla_edu.ops.variants import LINEAR
+from fla_edu.runtime.backend import uses_kernels
 from fla_edu.runtime.operator import Mode, Operator, Results, Upstream, needs_gradient
-
-EPSILON = 1e-10
-EXTRA = 16  # columns of ones after the values, each with `z` as its state. The backward uses two; the rest align rows.
-
-
-def _widened(x: Tensor, columns: Tensor) -> Tensor:
-    return torch.cat([x, columns.to(x.dtype).expand(*x.shape[:-1], EXTRA)], -1)
-
-
-class Saved(NamedTuple):
-    o: Tensor  # in float32
-    inverse: Tensor  # of the denominator
-
-
-def _quotient_rule(do: Tensor, o: Tensor, inverse: Tensor) -> Tensor:
-    """The numerator's gradient, and then the denominator's as a bfloat16 number and its remainder."""
-    V = do.shape[3]
-    dsums = do.new_empty((*do.shape[:3], V + EXTRA))
-    dnumerator = torch.mul(do, inverse, out=dsums[..., :V])
-    ddenominator = -(dnumerator * o).sum(-1)  # from the rounded numbers, so that the two cancel
-    dsums[..., V] = ddenominator
-    dsums[..., V + 1] = ddenominator - dsums[..., V]
-    dsums[..., V + 2 :] = 0
-    return dsums
-
-
-def _unscaled(options: Options) -> Options:
-    """The scale is left out of the scan, as multiplying by it would round."""
-    return Options(scale=1.0, want_final=options.want_final, algorithm=options.algorithm)
 
 
 def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
-    """One scan, over the values and their ones, gives the numerator and the denominator."""
-    sums = dispatch.forward(x, _unscaled(options), mode)
-    inverse = options.scale / (options.scale * sums.o[..., -1:] + EPSILON)
-    o = sums.o[..., :-EXTRA] * inverse
-    return Results(o=o.to(x.q.dtype), final=sums.final, saved=Saved(o=o, inverse=inverse))
+    from fla_edu.ops.decay.quotient.forward import forward
+
+    return forward(x, options, mode)
 
 
-def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
-    dsums = _quotient_rule(upstream.do, saved.o, saved.inverse)
-    of_the_sums = Upstream(do=dsums, dfinal=upstream.dfinal, wanted=upstream.wanted)
-    return dispatch.backward(x, _unscaled(options), None, of_the_sums, mode)
+def _backward(x: Inputs, options: Options, saved: Quotient, upstream: Upstream, mode: Mode) -> Inputs:
+    from fla_edu.ops.decay.quotient.backward import backward
+
+    return backward(x, options, saved, upstream, mode)
 
 
 def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
-    rows, V = x.v.shape[:3], x.v.shape[3] - EXTRA
-    return Results(
-        o=x.v.new_empty((*rows, V)),
-        final=empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None,
-        saved=Saved(o=x.g.new_empty((*rows, V)), inverse=x.g.new_empty((*rows, 1))),  # the gates are float32
-    )
+    """The gates are float32."""
+    final = x.g.new_empty((sequences(x.q, x.cu_seqlens), *x.q.shape[2:], x.v.shape[3] + 1))
+    saved = Quotient(o=x.g.new_empty(x.v.shape), inverse=x.g.new_empty(x.v.shape[:3])) if mode.training else None
+    return Results(o=x.v.new_empty(x.v.shape), final=final if options.want_final else None, saved=saved)
 
 
 _quotient = Operator("normalised", forward=_forward, backward=_backward, shapes=_shapes)
 
 
-def _in_bfloat16(x: Inputs, z: Tensor | None, options: Options, backend: str) -> tuple[Any, ...]:
-    initial = None if x.initial is None or z is None else _widened(x.initial, z)
-    x = Inputs(q=x.q, k=x.k, v=_widened(x.v, x.v.new_ones(())), g=x.g, initial=initial, cu_seqlens=x.cu_seqlens)
-    o, final = _quotient(x, Options(scale=options.scale, want_final=options.want_final, algorithm="precise"), backend)
-    return (o, None, None) if final is None else (o, final[..., :-EXTRA].contiguous(), final[..., -1:].contiguous())
+def _in_16_bits(x: Inputs, z: Tensor | None, options: Options, backend: str) -> tuple[Any, ...]:
+    initial = None if x.initial is None or z is None else torch.cat([x.initial, z], -1)
+    o, final = _quotient(x._replace(initial=initial), options, backend)
+    return (o, None, None) if final is None else (o, final[..., :-1].contiguous(), final[..., -1:].contiguous())
 
 
 def _first_tokens(x: Inputs) -> Tensor:
@@ -137,8 +102,9 @@ def normalised(given: Checked, state: Any, options: Options, backend: str) -> tu
     S, z = (None, None) if state is None else checked_pair(state, q, v, cu_seqlens, asked)
     x = Inputs(q=q, k=k, v=v, g=schedules.gates("none", v), initial=S, cu_seqlens=cu_seqlens)
     decodes = options.algorithm == "decode" and not needs_gradient(q, k, v, S, z) and is_short(q, cu_seqlens)
-    if q.dtype == torch.bfloat16 and not decodes and asked.slots is None and not asked.invariant:
-        o, S, z = _in_bfloat16(x, z, options, backend)
+    plain = not decodes and asked.slots is None and not asked.invariant
+    if plain and q.dtype.itemsize == 2 and uses_kernels(backend, q.device, q.dtype):
+        o, S, z = _in_16_bits(x, z, options, backend)
     else:
         o, S, z = _in_float32(x, z, options, backend, asked._replace(v_first=False) if asked.v_first else asked)
     return o.to(given.dtype), None if z is None else (transposed(S) if asked.v_first else S, z[:, None, :, :, 0])

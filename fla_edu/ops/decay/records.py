@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-Algorithm = Literal["chunk", "precise", "decode", "quadratic"]  # "precise" is "chunk" with more digits
+Algorithm = Literal["chunk", "decode", "quadratic"]
+EPSILON = 1e-10  # in the normaliser's denominator
 
 
 class Inputs(NamedTuple):
@@ -33,3 +34,10 @@ class NoncausalInputs(NamedTuple):
 
 class NoncausalOptions(NamedTuple):
     """There are none."""
+
+
+class Quotient(NamedTuple):
+    """What the normaliser's forward saves, in float32."""
+
+    o: Tensor
+    inverse: Tensor  # [B, T, H], of the denominator

@@ -71,7 +71,7 @@ def scan_piece(
         reading, writing = weights(G, G_last, scale, job.REVERSE)
 
         # 2. Read what the earlier chunks left in the state.
-        o = read_state(q, state, job.PRECISION, TWICE=FLOWS or job.PRECISE)
+        o = read_state(q, state, job.PRECISION, TWICE=FLOWS)
         if FLOWS:  # 5. Each token's paths to other chunks, rounded just as the opposite scan's step 3 rounds them.
             partner = load_rows(partner_head, rows, values, job.V)
             flow = tl.sum(o * weigh(partner, reading), 1)
@@ -82,7 +82,7 @@ def scan_piece(
 
         # 4. Attend inside the chunk.
         scores = tl.dot(q, tl.trans(k), input_precision=job.PRECISION) * decay_mask(G, rows.t, scale, job.REVERSE)
-        o = attend(scores, v, o, job.PRECISION, TWICE=job.PRECISE)
+        o = attend(scores, v, o, job.PRECISION)
         store_rows(o_head, rows, values, job.V, o)
 
         if FLOWS:  # 5. Its paths to other tokens of this chunk.
@@ -129,15 +129,11 @@ class ScanResults(NamedTuple):
     flows: Buffer  # [B, H, tiles of the state, T]
 
 
-def _output_dtype(call: DecayCall, request: ScanRequest) -> torch.dtype:
-    return torch.float32 if request.unrounded else call.dtype
-
-
 def _job_with_room(call: DecayCall, request: ScanRequest, settings: Settings) -> DecayJob:
     B, T, H, K, V = call.B, call.T, call.H, request.K, request.V
     heads = H * cdiv(K, settings.BK)  # each tile of the keys writes its share of the output into a head of its own
     is_whole = heads == request.v.data.shape[2]
-    dtype = _output_dtype(call, request) if is_whole else torch.float32  # shares are not rounded
+    dtype = call.dtype if is_whole else torch.float32  # shares are not rounded
     o = new_output(call.like, (B, T, heads, V), dtype, call.pieces.cu_seqlens)
     final = empty(call.like, (call.pieces.N, H, K, V), torch.float32) if request.want_final else None
     flows = None if request.partner is None else empty(call.like, (B, H, request.tiles(settings), T), torch.float32)
@@ -146,7 +142,7 @@ def _job_with_room(call: DecayCall, request: ScanRequest, settings: Settings) ->
 
 def _results(call: DecayCall, request: ScanRequest, job: DecayJob) -> ScanResults:
     assert job.o is not None
-    o = add_partials(job.o.data, request.v.data.shape[2], _output_dtype(call, request))
+    o = add_partials(job.o.data, request.v.data.shape[2], call.dtype)
     return ScanResults(o=o, final=job.final, flows=job.flows)
 
 

@@ -86,6 +86,14 @@ def decay_combine_kernel(
         tl.store(carries + index * SIZE + entries, state, entries < SIZE)
 
 
+def combine(call: DecayCall, carries: Tensor, decays: Tensor, reverse: bool) -> None:
+    size = carries.shape[2] * carries.shape[3]
+    launch(
+        decay_combine_kernel, call.B * call.H * cdiv(size, ENTRIES) if call.cuts else 0, call.device, carries, decays,
+        call.pieces.segments - 1, call.H, int(reverse), size, ENTRIES,
+    )
+
+
 def split(call: DecayCall, *, q: View, k: View, v: View, initial: Tensor | None, reverse: bool = False) -> Entering:
     """The states with which the scan of these roles enters its pieces."""
     H, K, V = call.H, k.data.shape[3], v.data.shape[3]
@@ -101,9 +109,5 @@ def split(call: DecayCall, *, q: View, k: View, v: View, initial: Tensor | None,
         decay_summarise_kernel, programs, call.device, job_for(call, request, settings), decays, call.g, call.scale,
         *call.pieces, H, **settings.options,
     )
-    programs, cuts_in_a_row = call.B * H * cdiv(K * V, ENTRIES) if call.cuts else 0, call.pieces.segments - 1
-    launch(
-        decay_combine_kernel, programs, call.device, entering.carries, decays, cuts_in_a_row, H, int(reverse), K * V,
-        ENTRIES,
-    )
+    combine(call, entering.carries, decays, reverse)
     return entering
