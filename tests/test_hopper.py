@@ -284,4 +284,5 @@ def test_they_compile_and_their_products_overlap(dtype):
         assert binary.metadata.shared <= hardware.H100.shared_memory
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
         assert not suspects(code)
-    assert occupancy.usage(ours["hopper_forward_kernel"].asm["cubin"]).spills <= (64 if dtype == torch.bfloat16 else 192)
+    spills = occupancy.usage(ours["hopper_forward_kernel"].asm["cubin"]).spills
+    assert spills <= (64 if dtype == torch.bfloat16 else 192)

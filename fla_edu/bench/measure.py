@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -81,6 +80,18 @@ def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
         setattr(module, name, usual)
 
 
+@contextlib.contextmanager
+def _in_the_environment(settings: dict[str, str]) -> Iterator[None]:
+    usual = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(usual)
+
+
 # What `exchange` asks of `torch.distributed`, as the middle rank of three would answer.
 MIDDLE_RANK = SimpleNamespace(
     is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda *_: 1, get_world_size=lambda *_: 3
@@ -95,7 +106,7 @@ def peers_guard_lifted() -> Iterator[None]:
     """
     module, guard = importlib.import_module("fla.ops.common.chunk_o"), "TRITON_ABOVE_3_7_1"
     lifted = _replaced(module, guard, True) if hasattr(module, guard) else contextlib.nullcontext()
-    with lifted, mock.patch.dict(os.environ, OWN_KERNELS):
+    with lifted, _in_the_environment(OWN_KERNELS):
         yield
 
 

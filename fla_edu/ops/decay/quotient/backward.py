@@ -13,7 +13,17 @@ from fla_edu.ops.common.sizes import cdiv, tile_for
 from fla_edu.ops.common.tiles import Constant, Rows, View, head_of, load_rows, load_tokens, peel, store_rows, view
 from fla_edu.ops.common.workarounds import spare_a_buffer
 from fla_edu.ops.decay.call import DecayCall
-from fla_edu.ops.decay.quotient.states import Sums, Tiling, channels, divided, entering, entries, nth_rows, split, tiling
+from fla_edu.ops.decay.quotient.states import (
+    Sums,
+    Tiling,
+    channels,
+    divided,
+    entering,
+    entries,
+    nth_rows,
+    split,
+    tiling,
+)
 from fla_edu.ops.decay.records import Inputs, Options, Quotient
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Upstream

@@ -30,7 +30,7 @@ from fla_edu.ops.delta.hopper.gradients import (
     NET,
     SUMS,
     Room,
-    Units,
+    RoomUnits,
     gradients,
     row_sums,
     scan_back,
@@ -213,7 +213,7 @@ def scanner(
         if ends.SUMMARISE:
             send(room.used, turn)
         else:
-            units = Units(state=state_unit, dstate=dstate_unit, u=u_unit, dv=dv_unit)
+            units = RoomUnits(state=state_unit, dstate=dstate_unit, u=u_unit, dv=dv_unit)
             gradients(keys, room, units, turn, size_of(owned, n), scale, NORMALISE, GATED)
         send(room.done, turn)
     leave(ends, owned, dstateT, K, V)

@@ -70,7 +70,7 @@ class Room(NamedTuple):
     done: Shared  # the signal that these are there, and `dk` in the place of `k`
 
 
-class Units(NamedTuple):
+class RoomUnits(NamedTuple):
     """Of four tiles in the room: see `ranges.py`."""
 
     state: tl.tensor
@@ -110,7 +110,7 @@ def row_sums(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
-def rest_of_dv(keys: Keys, units: Units, n: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+def rest_of_dv(keys: Keys, units: RoomUnits, n: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
     """What each row of `room.v` lacks of `dv = beta * dalone`: float16 has no range for a tiny `beta`."""
     return units.dv * nonzero(by_row(keys.weights, n, BETA, LAYOUT)) if keys.k.dtype == gl.float16 else 1.0
 
@@ -185,7 +185,7 @@ def through_the_norm(room: Room, gradient: tl.tensor, x: Shared, norm: tl.tensor
 
 @jit
 def gradients(
-    keys: Keys, room: Room, units: Units, n: tl.tensor, size: tl.tensor, scale: tl.tensor, NORMALISE: gl.constexpr,
+    keys: Keys, room: Room, units: RoomUnits, n: tl.tensor, size: tl.tensor, scale: tl.tensor, NORMALISE: gl.constexpr,
     GATED: gl.constexpr,
 ) -> None:
     """`dq` and `dk`, and the sums from which the mover makes `dbeta` and `dg`."""
