@@ -2,11 +2,14 @@
 
 import contextlib
 
+import pytest
 from triton import knobs
 
 from fla_edu.runtime import hardware, offline
+from fla_edu.runtime.backend import triton_release
 
 CARDS = {card.architecture: card for card in hardware.CARDS.values()}
+names_binaries = pytest.mark.skipif(triton_release() < (3, 7), reason="its hook fails on a function as an argument")
 
 
 def compiling(architecture):

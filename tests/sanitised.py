@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from support import draw, everything, packing, running_on, segments_of
 
-from fla_edu.contract import prefill
+from fla_edu.contract import compare, prefill
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 
@@ -34,6 +34,11 @@ def run(name):
             with segments_of(256):
                 everything(op, draw(op, shape, dtype), "triton", **packing(op, shape))
         return
+    if name.startswith("torch."):  # one binary of each of Hopper's kernels, in that dtype
+        op, shape = OPERATORS["gated_delta_raw"], Shape(1, 330, 1, 128, 128)
+        x = draw(op, shape, getattr(torch, name.removeprefix("torch.")))
+        compare.with_gradients(lambda x: op(x, backend="triton"), x)
+        return
     op = OPERATORS[name]
     with running_on("triton"):
         everything(op, draw(op, RAGGED), "triton")
@@ -47,7 +52,7 @@ def under(tool, *names):
     """Without PyTorch's cache, each tensor is an allocation of its own. Only Triton's kernels have such plain names."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    command = ["compute-sanitizer", f"--tool={tool}", "--padding=4096", "--error-exitcode=9"]
+    command = ["compute-sanitizer", f"--tool={tool}", "--padding=4096", "--error-exitcode=9", "--print-limit=0"]
     command += ["--launch-timeout=0"]  # importing PyTorch can outlast the default
     command += ["--kernel-name", "regex=^[a-z][a-z_]*_kernel$", sys.executable, __file__]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from offline import needed
+from offline import names_binaries, needed
 from support import (
     DEVICE,
     SMALL,
@@ -150,6 +150,7 @@ def test_a_gpu_that_is_not_the_current_one(op):
 
 
 @pytest.mark.full
+@names_binaries
 @operators(has_own_kernels)
 @pytest.mark.parametrize("packed", [False, True])
 def test_new_sizes_compile_nothing(op, packed, monkeypatch):

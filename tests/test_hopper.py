@@ -1,8 +1,11 @@
 """Hopper's kernels for the delta rules. They run compiled on such a GPU, and interpreted anywhere else."""
 
+import bisect
 import contextlib
+import functools
 import math
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -10,8 +13,8 @@ from unittest import mock
 import pytest
 import sanitised
 import torch
-from descriptors import disassemble, suspects
-from offline import compiling
+from descriptors import INSTRUCTION, disassemble, suspects
+from offline import compiling, names_binaries, needed
 from support import (
     DEVICE,
     HOPPER,
@@ -33,7 +36,7 @@ from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, mover, solver
-from fla_edu.runtime import hardware, occupancy
+from fla_edu.runtime import hardware, launch, occupancy, replay
 from fla_edu.runtime.interpreter import teams
 
 PLAIN, GATED, NORMALISING, RAW = map(OPERATORS.get, ("delta", "gated_delta", "gated_delta_l2", "gated_delta_raw"))
@@ -99,7 +102,8 @@ def test_states_pass_through_whole_segments(offsets):
 @pytest.mark.parametrize("gate", [0, -30, -math.inf])
 @sixteen_bits
 def test_extreme_gates_and_steps(gate, dtype):
-    x = draw(GATED, SHORT, dtype)
+    """An initial state that never decays would make `dg` one number, which is among the documented limits."""
+    x = draw(GATED, SHORT, dtype, state=gate != 0)
     x["g"][:, slice(5, None, 20) if gate == -math.inf else slice(None)] = gate
     x["beta"][:, ::3], x["beta"][:, 1::9], x["beta"][:, 2::9] = 0, 1e-20, 2
     with on_hopper():
@@ -209,12 +213,36 @@ def test_it_is_repeatable_under_load(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing(tool):
+def test_memcheck():
     with on_hopper():
         sanitised.run("hopper")  # compiling is quicker here than under the sanitizer
-    done = sanitised.under(tool, "hopper")
-    assert done.returncode == 0 and " 0 errors" in done.stdout.replace("(", " "), done.stdout[:3000] + done.stderr
+    done = sanitised.under("memcheck", "hopper")
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr
+
+
+@pytest.mark.gpu
+@sixteen_bits
+def test_racecheck_finds_nothing_inside_a_team(dtype):
+    """It reports every access that follows a signal, if one thread gave that for a whole team, as Gluon's do. Those
+    between teams are the interpreter's to check; it in turn takes each team for one thread."""
+    name, binaries, compile_one = str(dtype), {}, launch.find_or_compile
+
+    def noted(*arguments, **options):
+        binary = compile_one(*arguments, **options)
+        binaries[binary.name] = binary
+        return binary
+
+    with on_hopper(), mock.patch.object(launch, "find_or_compile", noted), mock.patch.object(replay, "MOST", 0):
+        sanitised.run(name)
+    code = {kernel: INSTRUCTION.findall(disassemble(binaries[kernel])) for kernel in OURS}
+    starts = {kernel: [int(at, 16) for at, _, what, _ in code[kernel] if "MAXREG" in what] for kernel in OURS}
+    report = sanitised.under("racecheck", name).stdout
+    assert "RACECHECK SUMMARY" in report, report[:3000]
+    for race in report.split("Race reported between")[1:]:
+        first, *others = ((kernel, int(at, 16)) for kernel, at in re.findall(r"access at (\w+)\+0x(\w+)", race))
+        assert first[0] in OURS, race
+        team = functools.partial(bisect.bisect, starts[first[0]])  # each team's code begins by setting its registers
+        assert team(first[1]) not in {team(at) for _, at in others}, race
 
 
 @pytest.mark.parametrize(
@@ -248,6 +276,23 @@ def test_the_model_finds_what_is_left_out(module, left_out, found):
     with pytest.raises(Exception, match=found) as caught, mock.patch.object(module, left_out, nothing), on_hopper(True):
         compare.with_gradients(lambda x: GATED(x, backend="triton"), draw(GATED, SHORT))
     assert isinstance(caught.value.__cause__, teams.Hazard)
+
+
+@names_binaries
+@pytest.mark.parametrize("packed", [False, True])
+def test_new_sizes_compile_nothing(packed, monkeypatch):
+    monkeypatch.setattr(replay, "MOST", 0)  # a replay would leave out the launches that only compile
+
+    def binaries(B, T):
+        shape = Shape(1, T, 1, 64, 64, offsets=(*range(B), T)) if packed else Shape(B, T, 1, 64, 64)
+        with admitted(), needed(90) as names:
+            everything(RAW, inputs.draw(RAW, shape, torch.bfloat16, "cpu"), "triton", **shape.cu_seqlens("cpu"))
+        return names
+
+    known = binaries(2, 3) | binaries(30, 1024)
+    assert any(HOPPER in str(name) for name in known)
+    for B, T in [(1, 1), (1, 16), (16, 33), (3, 1500), (1, 4096), (17, 640)]:
+        assert binaries(B, T) <= known, (B, T)
 
 
 @pytest.mark.full

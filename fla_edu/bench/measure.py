@@ -21,6 +21,7 @@ from fla_edu.runtime import hardware
 from fla_edu.steps import recurrence
 
 OWN_KERNELS = {"FLA_FLASH_QLA": "0", "FLA_FLASH_KDA": "0"}  # or the peer calls those packages, if they are installed
+MOST_ROWS = 2**19  # tokens times heads, for which an 80 GB card can differentiate a definition
 PROJECTED = "erasing", "writing"  # GDN-2's, which a layer has in 16 bits, and the peer takes in no other way
 
 
@@ -214,12 +215,17 @@ class Workload(Steps):
         return result if isinstance(result, torch.Tensor) else result[0]
 
     def errors(self) -> dict[str, float]:
-        """Of the first batch row, against the float64 definition."""
-        exact = compare.leaves({name: t[:1] for name, t in self.x.items()}, torch.float64)
+        """Of the first batch row, against the float64 definition; of some of its heads, if that would not fit."""
+        parts = max(1, self.x["v"].shape[1] * self.x["v"].shape[2] // MOST_ROWS)
+
+        def some(t: torch.Tensor) -> torch.Tensor:
+            return t[:1] if parts == 1 else t[:1, :, : t.shape[2] // parts]
+
+        exact = compare.leaves({name: some(t) for name, t in self.x.items()}, torch.float64)
         want = {"o": compare.expected(self.op, exact, **self.packing)["o"]}
         if not self.decodes:
-            want |= compare.gradients(exact, want, {"o": self.weights["o"][:1]})
-        return {name: compare.error(y[:1], want[name]) for name, y in self.step().items()}
+            want |= compare.gradients(exact, want, {"o": some(self.weights["o"])})
+        return {name: compare.error(some(y), want[name]) for name, y in self.step().items()}
 
 
 def _take(work: Steps, key: str) -> float:

@@ -51,6 +51,7 @@ def _measured(cases: list[Case], seconds: dict[Case, float | None]) -> list[dict
             except Exception as error:
                 stopping.raise_if_asked()  # which may be why it failed
                 rows[case]["failed"] = f"{type(error).__name__}: {error}"[:300]
+            torch.cuda.empty_cache()  # a library that loads its kernels late cannot take memory from PyTorch's cache
     stopping.postpone()
     return list(rows.values())
 

@@ -54,10 +54,11 @@ def based_pool_kernel(
             S = tl.load(entries + source * pool.slot, inside, other=0.0).to(tl.float32)
             z = tl.load(rows + plan.V * pool.value + source * pool.slot, real, other=0.0).to(tl.float32)
             if table.DRAFTS:
-                for earlier in range(unwritten, t):
-                    again = gathered_features(k_head.first + earlier * k_head.stride, f, plan)
-                    S += again[:, None] * load_row(v, batch, head, earlier, values, values < plan.V)[None, :]
-                    z += again
+                for earlier in range(start, t):  # as a bound of this loop, Triton 3.6 would never update `unwritten`
+                    if earlier >= unwritten:
+                        again = gathered_features(k_head.first + earlier * k_head.stride, f, plan)
+                        S += again[:, None] * load_row(v, batch, head, earlier, values, values < plan.V)[None, :]
+                        z += again
             writes, reads = tl.gather(all_writes, f, 0), tl.gather(all_reads, f, 0)
             S, z = S + writes[:, None] * v_t[None, :], z + writes
             tl.debug_barrier()  # several threads may hold one entry, and all must read it before one writes it

@@ -7,6 +7,9 @@
     scanner                    | scan 0 |   scan 1    |   scan 2    |       steps 3 and 4
 
 Shared memory has room for three chunks, one for each team. The output leaves through the tile that `v` came in.
+
+The solver is never idle, and the scanner is for a quarter of the time. Still, giving the scores to the scanner is 6%
+slower, and giving them to the mover 20%: each then spills, and works out the decays a second time.
 """
 
 
@@ -19,12 +22,9 @@ from fla_edu.ops.common.tiles import View, optional_view
 from fla_edu.ops.delta.hopper import settings
 from fla_edu.ops.delta.hopper.machine import (
     CHUNK,
-    finish,
     finish_with,
-    in_columns,
     in_rows,
     operand,
-    publish,
     send,
     signals,
     stage_of,
@@ -49,7 +49,7 @@ from fla_edu.ops.delta.hopper.mover import (
 )
 from fla_edu.ops.delta.hopper.ranges import in_range, measure, narrowed, over, unit_from
 from fla_edu.ops.delta.hopper.schedule import schedule
-from fla_edu.ops.delta.hopper.solver import Keys, causal_decays, solver, store_scores
+from fla_edu.ops.delta.hopper.solver import Keys, solver
 from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave, own
 from fla_edu.ops.delta.hopper.weights import (
     BETA,
@@ -108,15 +108,13 @@ def aloneT_of(
 
 @jit
 def scanner(
-    keys: Keys, values: Shared, done: Shared, maxima: Shared, ends: Ends, kept: Kept, owned: Owned, scale: tl.tensor,
-    V: gl.constexpr, SCORES: gl.constexpr,
+    keys: Keys, values: Shared, done: Shared, maxima: Shared, ends: Ends, kept: Kept, owned: Owned, V: gl.constexpr
 ) -> None:
     """The state stays in registers, transposed, so that each result is the left operand of the next product."""
     K: gl.constexpr = keys.k.shape[2]
     DTYPE: gl.constexpr = keys.k.dtype
     STATE: gl.constexpr = in_rows(K, K)
     TILE: gl.constexpr = in_rows(K, CHUNK)
-    SQUARE: gl.constexpr = in_columns(K // 16, CHUNK)
     stateT = entering(ends, owned, K, V)
     unit = gl.full([K], 1.0, gl.float32, gl.SliceLayout(1, STATE))[:, None] if DTYPE == gl.float16 else 1.0  # its rows'
     for n in tl.range(owned.chunks, disable_licm=True):
@@ -135,12 +133,6 @@ def scanner(
         aloneT, alone_unit = in_range(aloneT_of(keys, n, v, guessT, state_unit, TILE), TILE)
         if not ends.SUMMARISE:
             oT = finish_with(start(rounded, transposed(q), TILE), rounded)
-
-        # 4. The scores, while it would otherwise wait for the solver.
-        if SCORES:
-            qk, mask = start(q, transposed(k), SQUARE), causal_decays(keys, n, SQUARE)
-            store_scores(keys, n, finish(qk) * mask, scale, SQUARE)
-            publish()
 
         # 3. The updates.
         wait_for(keys.solved, n)
@@ -172,7 +164,6 @@ def hopper_forward_kernel(
 ) -> None:
     """`o`, and the state that leaves a piece. The grid is (piece, head, tile of the values). Lessons 06 and 20."""
     DTYPE: gl.constexpr = x.k.data.dtype.element_ty
-    SCANNER_SCORES: gl.constexpr = o is not None and teams.SCANNER_SCORES
     owned, needed = own(x, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
         keys = Keys(
@@ -186,8 +177,8 @@ def hopper_forward_kernel(
         gl.warp_specialize(
             [
                 (mover, (x, o, keys, values, done, owned, scale)),
-                (solver, (keys, done, owned.chunks, scale, o is not None and not teams.SCANNER_SCORES)),
-                (scanner, (keys, values, done, maxima, ends, kept, owned, scale, x.V, SCANNER_SCORES)),
+                (solver, (keys, done, owned.chunks, scale, o is not None)),
+                (scanner, (keys, values, done, maxima, ends, kept, owned, x.V)),
             ],
             [4, x.K // 16],
             [teams.SOLVER, teams.SCANNER],

@@ -19,7 +19,6 @@ class Teams(NamedTuple):
     STAGES: Constant  # the chunks for which the ring of `q` and `k` has room
     SOLVER: Constant  # registers for each of its threads
     SCANNER: Constant
-    SCANNER_SCORES: Constant
 
 
 class Crew(NamedTuple):
@@ -29,14 +28,10 @@ class Crew(NamedTuple):
     average: int  # 65,536 registers, over the threads of the programs on a multiprocessor
     solver: int
     scanner: int
-    scanner_scores: bool = False  # it takes the scores off the solver. With float16 it has no time to spare
 
     @property
     def teams(self) -> Teams:
-        return Teams(
-            STAGES=constant(self.stages), SOLVER=constant(self.solver), SCANNER=constant(self.scanner),
-            SCANNER_SCORES=constant(self.scanner_scores),
-        )
+        return Teams(STAGES=constant(self.stages), SOLVER=constant(self.solver), SCANNER=constant(self.scanner))
 
     @property
     def options(self) -> dict[str, Any]:

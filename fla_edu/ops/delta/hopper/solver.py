@@ -104,18 +104,6 @@ def complete_inverse(D: tl.tensor, below: tl.tensor, tile: Shared) -> None:
 
 
 @jit
-def causal_decays(keys: Keys, n: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
-    i, j = places(LAYOUT)
-    return gl.where(i >= j, decays(keys.weights, n, LAYOUT), 0.0)
-
-
-@jit
-def store_scores(keys: Keys, n: tl.tensor, masked: tl.tensor, scale: tl.tensor, LAYOUT: gl.constexpr) -> None:
-    scores = masked * (scale * by_row(keys.weights, n, Q_NORM, LAYOUT))
-    store_in_range(stage_of(keys.scores, n), scores, vector(keys.weights, n, MAXIMA))
-
-
-@jit
 def solver(keys: Keys, used: Shared, chunks: tl.tensor, scale: tl.tensor, SCORES: gl.constexpr) -> None:
     """`used` is the scanner's signal that it has no more need of a chunk's inverse."""
     for n in tl.range(chunks, disable_licm=True):  # hoisted masks would spill
@@ -124,9 +112,11 @@ def solver(keys: Keys, used: Shared, chunks: tl.tensor, scale: tl.tensor, SCORES
 
         # 2, 4. The products of the keys with each other, and with the queries.
         pairs = start(q if SCORES else k, transposed(k), SQUARE)
-        mask = causal_decays(keys, n, SQUARE)
+        i, j = places(SQUARE)
+        mask = gl.where(i >= j, decays(keys.weights, n, SQUARE), 0.0)
         if SCORES:
-            store_scores(keys, n, finish(pairs) * mask, scale, SQUARE)
+            scores = finish(pairs) * mask * (scale * by_row(keys.weights, n, Q_NORM, SQUARE))
+            store_in_range(stage_of(keys.scores, n), scores, vector(keys.weights, n, MAXIMA))
             pairs = start(k, transposed(k), SQUARE)
         factor = -by_row(keys.weights, n, BETA, SQUARE) * by_row(keys.weights, n, K_NORM, SQUARE)
         kk, inside = finish(pairs) * mask, in_the_diagonal_blocks()
