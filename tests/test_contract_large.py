@@ -8,6 +8,7 @@ import shipped
 import torch
 from support import (
     DEVICE,
+    HOPPER,
     assert_close,
     assert_same,
     check,
@@ -151,7 +152,8 @@ def test_memcheck_sees_a_store_one_past_the_end():
 
 @distinct
 def test_more_than_65535_heads(op):
-    check(op, draw(op, Shape(33000, 3, 2, 16, 16)), "triton")
+    size = 64 if op.kernel == HOPPER else 16  # the least that it takes: the definition's states fill the card
+    check(op, draw(op, Shape(33000, 3, 2, size, size)), "triton")
 
 
 @pytest.mark.xdist_group("huge")

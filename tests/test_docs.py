@@ -58,6 +58,17 @@ def test_headline_figures(variant, shape):
     assert f"| {TITLES[variant]} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.parametrize(
+    ("title", "variant", "shape"),
+    [("gated delta rule", "gated_delta", "train"), ("gated delta rule", "gated_delta", "long"),
+     ("Qwen's call", "gated_delta_l2", "qwen")],
+)
+def test_headline_figures_of_hoppers_kernels(title, variant, shape):
+    best, (B, T, *_) = results.load(results.STORED_HOPPER).best, cases.shape_of(variant, shape)
+    times = [best(variant, shape, who, key) for who in ("fla_edu", "portable") for key in ("forward_ms", "train_ms")]
+    assert f"| {title} | {B} x {T:,} | {' | '.join(f'{ms:.2f}' for ms in times)} |" in (ROOT / "README.md").read_text()
+
+
 def test_headline_decoding_and_training():
     stored, text = results.load(), " ".join((ROOT / "README.md").read_text().split())
     steps = [row for row in stored.rows if row["contender"] == "fla_edu" and row["shape"] in cases.DECODE]

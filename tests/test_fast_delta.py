@@ -1,8 +1,8 @@
-"""Lesson 18's stored profile: that it is of the notebook's own code, and that it bears out what the lesson says."""
+"""The stored profiles of lessons 18 and 20: that they are of the notebooks' own code, and bear out what those say."""
 
 import pytest
 
-from fla_edu.bench import profiles
+from fla_edu.bench import profiles, results
 from fla_edu.classroom.editions import originals
 
 (LESSON,) = (path for path in originals() if path.name.startswith("18_"))
@@ -42,3 +42,31 @@ def test_every_version_that_fits_was_right():
 )
 def test_the_times_are_as_the_prose_says(key, version, against, least, most):
     assert least < ROWS[version][key] / ROWS[against][key] < most
+
+
+TEAMS = profiles.load(results.STORED_H200 / "profiles" / "teams.json")
+
+
+def test_lesson_20s_times_are_those_of_its_kernels():
+    source = profiles.script(LESSON.with_name("20_warps_with_jobs.ipynb"))
+    assert (profiles.digest(source), profiles.script_digest(source)) == (TEAMS["digest"], TEAMS["script_digest"])
+    assert all(max(row["errors"].values()) < 5e-3 for row in TEAMS["rows"].values())
+
+
+@pytest.mark.parametrize(
+    ("version", "against", "least", "most"),
+    [
+        ("1 in turn", "portable", 1, 1.3),
+        ("2 TMA", "1 in turn", 0.7, 0.8),
+        ("2 TMA", "portable", 0, 1),
+        ("3 overlap", "2 TMA", 0.95, 1),
+        ("4 two teams", "3 overlap", 1.1, 2),
+        ("5 one solver", "4 two teams", 0.6, 0.8),
+        ("6 a mover", "5 one solver", 0, 0.9),
+        ("6 a mover", "6, 2 stages", 0, 0.95),
+        ("6 a mover", "portable", 0, 1 / 1.5),
+        ("6 a mover", "the package", 0.95, 1.05),
+    ],
+)
+def test_lesson_20s_times_are_as_its_prose_says(version, against, least, most):
+    assert least < TEAMS["rows"][version]["forward_ms"] / TEAMS["rows"][against]["forward_ms"] < most

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from offline import compiling
 from support import DEVICE, SMALL, assert_close, assert_same, backends, fit, in_pytorch, operators, running_on
 from test_contract_mistakes import fails_on_the_device
 
@@ -285,3 +286,14 @@ def test_the_convolutions_mistakes():
     ]:
         with pytest.raises(error, match=words):
             ops.causal_conv1d_update(x, pool, weight=weight[0], **options)
+
+
+@pytest.mark.oldest
+def test_baseds_loop_carries_its_last_written_token():
+    """Triton 3.6 drops a carried value whose only use is as a bound of an inner loop, which no interpreter shows."""
+    op = OPERATORS["based_decode"]
+    x, slots, accepted, _ = prepared(op, "drafts")
+    with compiling(90) as binaries:
+        pooled.step(op, x, slots, accepted, backend="triton")
+    outer = next(line for line in binaries[0].asm["ttgir"].splitlines() if "scf.for" in line)
+    assert "-> (i64, i32)" in outer

@@ -18,6 +18,8 @@ BESIDE_THE_PEER = {
     "layers": (cases.LAYERS, "Layer"), "fused": (cases.FUSED, "Function"), "hosted": (cases.HOSTED, "Model"),
 }
 
+OTHER_RUNS = {"h200": results.STORED_H200, "hopper": results.STORED_HOPPER}  # by the prefix of a comment
+
 _stored = functools.cache(results.load)
 
 
@@ -138,8 +140,8 @@ def _errors(stored: results.Results, shapes: Collection[str], names: list[str]) 
 
 
 def _fill(what: str) -> str:
-    stored = _stored(results.STORED_H200) if what.startswith("h200_") else _stored()
-    what = what.removeprefix("h200_")
+    run = what.partition("_")[0]
+    stored, what = _stored(OTHER_RUNS.get(run, results.STORED)), what.removeprefix(f"{run}_" * (run in OTHER_RUNS))
     if what in BESIDE_THE_PEER:
         return _beside_the_peer(stored, *BESIDE_THE_PEER[what])
     if what == "machine":
@@ -170,7 +172,11 @@ def _fill(what: str) -> str:
 def figures_of(function: str) -> str:
     """The address of the stored figures for a function of `fla_edu.ops`, or "" if there are none."""
     named = [name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers)]
-    for path, heading in (results.STORED, "all-figures"), (results.STORED_H200, "the-h200s-figures"):
+    headings = {
+        results.STORED_HOPPER: "hoppers-own-kernels", results.STORED: "all-figures",
+        results.STORED_H200: "the-h200s-figures",
+    }
+    for path, heading in headings.items():
         stored = {row["variant"] for row in _stored(path).rows}
         for name in *named, UNLIKE_THE_PEERS.get(function):
             if name in stored:

@@ -14,7 +14,7 @@ FORMAT = 1
 INTERRUPTED = "interrupted"  # in place of an exception, for a case that the run never reached
 STORED = Path(__file__).with_name("h100")  # a folder of runs
 STORED_H200 = STORED.with_name("h200")  # whole layers, and what else the H100's runs lack
-STORED_HOPPER = STORED.with_name("hopper")  # all that takes the kernels of `delta/hopper`, and pools
+STORED_HOPPER = STORED.with_name("hopper")  # Hopper's own kernels and the normaliser's, on an H100
 
 Row = dict[str, Any]
 

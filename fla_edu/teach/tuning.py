@@ -44,6 +44,8 @@ def _column(row: Row, backward: bool) -> list[str]:
     if "failed" in row:
         return ["no fit", "", "", "", *[""] * len(LINES)]
     time, kernels = (row["train_ms"], row["train_kernels"]) if backward else (row["forward_ms"], row["kernels"])
+    if not kernels:  # it was only timed
+        return [f"{1e3 * time:.0f}", "", "", "", *[""] * len(LINES)]
     longest, moved = max(kernels, key=lambda k: k["ns"]), sum(k["read"] + k["written"] for k in kernels)
     return [f"{1e3 * time:.0f}", str(len(kernels)), f"{moved / 1e6:.0f}", "", *(f(longest) for f in LINES.values())]
 
