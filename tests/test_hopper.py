@@ -30,14 +30,17 @@ from support import (
     running_on,
     segments_of,
 )
+from triton.experimental import gluon
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla_edu import why_portable
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
-from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, mover, solver
+from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, machine, mover, solver
 from fla_edu.runtime import hardware, launch, occupancy, replay
-from fla_edu.runtime.interpreter import teams
+from fla_edu.runtime.gluon import gl, mbarrier, tma_load
+from fla_edu.runtime.interpreter import interpreting, teams
 
 PLAIN, GATED, NORMALISING, RAW = map(OPERATORS.get, ("delta", "gated_delta", "gated_delta_l2", "gated_delta_raw"))
 OURS = {"hopper_forward_kernel", "hopper_backward_kernel"}
@@ -276,6 +279,19 @@ def test_the_model_finds_what_is_left_out(module, left_out, found):
     with pytest.raises(Exception, match=found) as caught, mock.patch.object(module, left_out, nothing), on_hopper(True):
         compare.with_gradients(lambda x: GATED(x, backend="triton"), draw(GATED, SHORT))
     assert isinstance(caught.value.__cause__, teams.Hazard)
+
+
+@gluon.jit
+def forgetful_kernel(X):
+    tile, arrived = machine.tiles(1, 64, 64, gl.bfloat16).index(0), machine.signals(1).index(0)
+    mbarrier.expect(arrived, 64 * 64 * 2)
+    tma_load(X, [0, 0], arrived, tile)
+
+
+def test_the_model_finds_a_copy_that_nobody_waits_for():
+    x = TensorDescriptor.from_tensor(torch.ones(64, 64).bfloat16(), [64, 64], gl.NVMMASharedLayout(128, 16))
+    with interpreting(), pytest.raises(teams.Hazard, match="still bringing"):
+        forgetful_kernel[(1,)](x)
 
 
 @names_binaries

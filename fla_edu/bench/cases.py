@@ -217,7 +217,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
             if peer and SHAPES[shape].K == 128 and shape not in (*ALIKE, *HALF):
                 cases += [Case(name, shape, rival) for rival in variant.rivals]
             others = {
-                "portable": name in ("gated_delta", "gated_delta_l2") and shape in ("train", "long", *QWEN),
+                "portable": shape in QWEN or (name == "gated_delta" and shape in ("train", "long")),
                 "softmax": variant.softmax and shape not in ("packed", *ILL_CONDITIONED),
                 "torch": (name, shape) == ("retention", "train"),  # our PyTorch back end
                 "unsplit": (name, shape) == ("retention", "long"),  # our scan, never cut

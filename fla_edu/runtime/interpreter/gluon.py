@@ -18,7 +18,7 @@ from fla_edu.runtime import gluon
 from fla_edu.runtime.gluon import async_copy, gl, hopper, mbarrier
 from fla_edu.runtime.interpreter import shared
 from fla_edu.runtime.interpreter.patches import replaced
-from fla_edu.runtime.interpreter.teams import Team, specialise, team
+from fla_edu.runtime.interpreter.teams import Team, require, specialise, team
 
 AS_IN_TRITON = "abs cdiv exp exp2 gather join load log2 max maximum minimum program_id rsqrt split store sum where"
 
@@ -74,5 +74,7 @@ def modelled(name: str, warps: int) -> Iterator[None]:
         with replaced(MEMBERS):
             yield
         team.get().end()
+        arriving = any(tile.memory.arriving[tile.cells].any() for tile in team.get().loads)
+        require(not arriving, "it ended while the TMA unit was still bringing a tile")
     finally:
         team.reset(token)

@@ -75,11 +75,17 @@ class Shared:
 
     def write(self, data: Any) -> None:
         me, memory, cells = team.get(), self.memory, self.cells
-        follows_its_reads = (memory.read[:, cells.ravel()] <= me.clock[:, None]).all()
-        require(follows_its_reads and self.follows_its_writes(), "it writes without waiting for a signal")
+        for other in me.turns.teams:
+            require(
+                (memory.read[other.number, cells] <= me.clock[other.number]).all(),
+                f"it writes a tile that {other.name} may still be reading. A signal is missing, or came too early",
+            )
+        require(self.follows_its_writes(), "it writes without waiting for a signal")
         in_use = [*me.draining, *(x for product in me.products for x in product.shared)]
         copying = memory.arriving[cells].any() or memory.leaving[cells].any()
-        require(not copying and not any(map(self.overlaps, in_use)), "it writes a tile that is still in use")
+        require(not copying, "it writes a tile that is still in use by a copy")
+        in_a_product = "it writes a tile that is still in use by a product. Finish it, and pass a barrier"
+        require(not any(map(self.overlaps, in_use)), in_a_product)
         memory.data[cells], memory.fenced[cells] = data, False
         memory.writer[cells], memory.written[cells] = me.number, me.clock[me.number]
 
@@ -130,6 +136,7 @@ def tma_load(descriptor: Any, corner: Sequence[Any], signal: Shared, tile: Share
     tile.write(data)
     tile.memory.arriving[tile.cells] = tile.memory.fenced[tile.cells] = True
     signal.signal.tiles.append(tile)
+    team.get().loads.append(tile)
     expect(signal, -data.nbytes)
 
 
@@ -156,6 +163,9 @@ class Product:
         require(all(x.memory.fenced[x.cells].all() for x in self.shared), "a product reads a tile without a fence")
         self.result = tl.dot(left, right, getattr(total, "result", total) if use_acc else None)
         team.get().products.append(self)
+
+    def __repr__(self) -> str:
+        return "a product that was started and never finished"
 
 
 def finish(later: int, deps: Sequence[Any]) -> Any:

@@ -28,6 +28,7 @@ class Team:
         self.products: list[Any] = []  # these three are under way
         self.copies: list[Any] = []
         self.stores: list[Any] = []
+        self.loads: list[Any] = []  # of the TMA unit, for all teams: any of them may be the one to wait
         self.unfenced: list[Any] = []
         self.draining: list[Any] = []  # tiles that one warp's product has finished reading, but perhaps not another's
         self.ready: Callable[[], bool] = lambda: True
@@ -92,6 +93,7 @@ def specialise(jobs: Sequence[tuple[Any, Any]], warps: Sequence[int], registers:
     teams = [Team(job.__name__, n, [kernel.warps, *warps][n]) for n, (job, _) in enumerate(jobs)]
     for one in teams:
         one.clock[0] = kernel.clock[0] + (one.number == 0)
+        one.loads = kernel.loads
     turns = Turns(teams[::-1] if last_first.get() else teams)
     with ThreadPoolExecutor(len(teams)) as threads:
         for me, job in zip(teams, jobs, strict=True):

@@ -41,4 +41,4 @@ def the_period() -> Iterator[Case]:
     for times, stages in ((2, 5, 4), 3), ((2, 5, 4), 1), ((3, 5, 4), 2), ((1, 9, 2), 2), ((4, 4, 4, 4), 3):
         starts = relay(times, stages, 121)
         want = torch.tensor((starts[120][-1] - starts[60][-1]) / 60, dtype=torch.float64)
-        yield Case(f"jobs of {times} and {stages} stages", (times, stages), {"the period": want}, kernel=False)
+        yield Case(f"jobs of {times} and a ring of {stages}", (times, stages), {"the period": want}, kernel=False)
