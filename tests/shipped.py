@@ -53,6 +53,7 @@ ENTRIES = {
     "retention": functools.partial(of_scans, False),
     "simple_gla": functools.partial(of_scans, True),
     "lightning_noncausal": functools.partial(of_scans, False),
+    "linear_normalised": functools.partial(of_scans, False),
     "retention_parallel": of_quadratic,
     "based": of_based,
     "based_parallel": of_based,
