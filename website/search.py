@@ -23,7 +23,7 @@ OTHER_NAMES = {  # of a lesson's subject
     "08_per_channel_gates": ["GLA"],
     "09_kda_and_oja": ["KDA", "Kimi"],
     "10_path": ["parallel_path_attn"],
-    "20_warps_with_jobs": ["Gluon", "warp specialisation", "warp specialization"],
+    "20_warps_with_jobs": ["Gluon"],
     "21_any_rank_one_rule": ["RWKV-7", "Comba", "DeltaProduct"],
 }
 FORMULA = re.compile(r"\\\((.*?)\\\)|\\\[.*?\\\]|\$([^$]*)\$", re.DOTALL)

@@ -200,6 +200,7 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Non
         (private.InterpretedFunction, "__call__"): call,
         (private, "_patch_lang"): _patch_language,
         (_builder, "create_dot"): _dot,
+        (_builder, "get_bf16"): lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16),  # new after 3.6
         (_builder, "cast_impl"): _cast,
         (_builder, "binary_op"): _binary,
     }
