@@ -25,15 +25,14 @@ class Stateful:
     """An `operator` whose inputs have `initial` and `cu_seqlens`, and whose options have `want_final`.
 
     Args:
+        on_a_pool: A kernel's step on the pool `x.initial`, as `(x, options, slots) -> o`.
         run: Is called in place of the operator.
-        on_a_pool: A kernel's step on the pool `x.initial`, as `(x, options, slots) -> o`. Without one, the states are
-            copied out of the pool and back.
         empty: Makes room for the final states of `x`, if they are not `[N, H, K, V]`.
     """
 
     def __init__(
-        self, operator: Operator[Any, Any], *, run: Recurrence | None = None,
-        on_a_pool: Callable[[Any, Any, Slots], Tensor] | None = None,
+        self, operator: Operator[Any, Any], *, on_a_pool: Callable[[Any, Any, Slots], Tensor],
+        run: Recurrence | None = None,
         empty: Callable[[Any], Tensor] = lambda x: empty_states(x.q, x.v, x.cu_seqlens),
     ) -> None:
         self.operator, self.run, self.on_a_pool, self.empty = operator, run or operator, on_a_pool, empty
@@ -77,12 +76,9 @@ class Stateful:
         tokens = [getattr(x, name) for name in names]
         return functools.partial(apart.one_at_a_time, run) if asked.invariant else run, tokens
 
-    def _has_a_step(self, x: Any, backend: str) -> bool:
-        return self.on_a_pool is not None and uses_kernels(backend, x.q.device, x.q.dtype)
-
     def _invariant(self, x: Any, options: Any, backend: str, asked: Asked) -> tuple[Tensor, Any]:
         """The token loop's tiles are the same in any batch, so a decode step can still be one launch."""
-        if asked.decoding and not needs_gradient(*x) and self._has_a_step(x, backend):
+        if asked.decoding and not needs_gradient(*x) and uses_kernels(backend, x.q.device, x.q.dtype):
             final = self.empty(x)
             final = final.zero_() if x.initial is None else final.copy_(x.initial)
             o = self._in_place(x._replace(initial=final), options, backend, asked, IN_ORDER)
@@ -99,7 +95,7 @@ class Stateful:
 
     def _step(self, x: Any, options: Any, backend: str, asked: Asked, slots: Slots) -> Tensor:
         by_token = slots.drafts or (asked.decoding if asked.invariant else is_short(x.q, x.cu_seqlens))
-        if by_token and self.on_a_pool and self._has_a_step(x, backend):
+        if by_token and uses_kernels(backend, x.q.device, x.q.dtype):
             return self.on_a_pool(x, options, slots)
         run, tokens = self._on_other_tokens(x, options, backend, asked)
         return pools.step(run, tokens, x.initial, slots, x.cu_seqlens, like=x.v, dtype=state_dtype(x.q))

@@ -232,6 +232,11 @@ def _check_gates(x: Inputs, options: Options) -> None:
         checks.gates("g", x.g, x.cu_seqlens)
 
 
+def _takes_portable(x: Inputs, mode: Mode) -> bool:
+    """`_forward` and `_shapes` must agree on this, since the two paths save different tensors."""
+    return mode.portable or bool(why_portable(x.k, x.v))
+
+
 def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
     """The kernels are imported when they are needed, so that the package works without Triton."""
     _check_gates(x, options)
@@ -243,7 +248,7 @@ def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
         from fla_edu.ops.delta.decode import decode
 
         return decode(x, options)
-    if mode.portable or why_portable(x.k, x.v):
+    if _takes_portable(x, mode):
         from fla_edu.ops.delta.forward import forward
     else:
         from fla_edu.ops.delta.hopper.forward import forward
@@ -272,7 +277,7 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     o, final = x.v.new_empty(x.v.shape), empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
-    if mode.portable or why_portable(x.k, x.v):
+    if _takes_portable(x, mode):
         from fla_edu.ops.delta.forward import empty_saved
     else:
         from fla_edu.ops.delta.hopper.forward import empty_saved
