@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fla_edu.bench.rivals import RIVALS
 from fla_edu.contract.inputs import Shape
 from fla_edu.layers import MIXERS
 
@@ -51,6 +52,7 @@ QWEN = {
     "qwen_packed": LAYER["documents"]._replace(group=2),
     "qwen_half": LAYER["batch"]._replace(group=2),
 }
+BOUNDED = {"bounded": LAYER["batch"], "bounded_long": DELTA["slow"]}  # with the gate of GLM and Ling
 SHAPES = {
     "train": Shape(8, 4096, 16, 128, 128),
     "long": Shape(1, 32768, 16, 128, 128),
@@ -71,6 +73,8 @@ SHAPES = {
     **LAYER,
     **DELTA,
     **QWEN,
+    **BOUNDED,
+    "kimi": Shape(8, 4096, 32, 128, 128),
     "hosted": Shape(4, 4096, 32, 128, 128),  # in a model of transformers
 }
 MAIN = "train", "long", "small", "narrow", "packed"
@@ -99,8 +103,7 @@ class Subject(NamedTuple):
     rivals: tuple[str, ...] = ()  # of `RIVALS`
 
 
-RIVALS = {"flash-qla": "flash_qla.chunk_gated_delta_rule"}  # hand-scheduled kernels: a distribution, and its function
-_QLA = ("flash-qla",)
+_OF_DELTA, _OF_KDA = ("flash-qla", "flashinfer-python"), ("nvidia-cudnn-frontend",)
 SHORT = "small", "narrow"
 _BASED: dict[str, Any] = {"sizes": (16, 64), "peer_packs": False}
 PEER_LAYERS = "flash-linear-attention"
@@ -145,11 +148,11 @@ VARIANTS = {
     "based_decode": Subject(DECODE, (), **_BASED),
     "based_parallel": Subject((*MAIN, "wide", *RACE), ("parallel_based",), **_BASED),
     "delta": Subject((*MAIN, *ALIKE), ("chunk_delta_rule",)),
-    "gated_delta": Subject((*MAIN, *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_QLA),
-    "gated_delta_l2": Subject(("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_QLA),
+    "gated_delta": Subject((*MAIN, *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
+    "gated_delta_l2": Subject(("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
     "gla": Subject((*MAIN, *STEEP), ("chunk_gla",)),
-    "kda": Subject((*MAIN, *STEEP, *ALIKE), ("chunk_kda",)),
-    "kda_l2": Subject(("train",), ("chunk_kda",), kernels_of="kda"),
+    "kda": Subject((*MAIN, *STEEP, *BOUNDED, *ALIKE), ("chunk_kda",), rivals=_OF_KDA),
+    "kda_l2": Subject(("train", "kimi"), ("chunk_kda",), kernels_of="kda"),
     "oja": Subject((*MAIN, *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
     "dplr": Subject(("train", "long"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
     "gdn2": Subject(("train",), ("gdn2.chunk_gdn2",), kernels_of="dplr"),
@@ -214,8 +217,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
             if peer and shape not in RACE and (variant.peer_packs or SHAPES[shape].offsets is None):
                 entries = (*variant.peers, variant.fused_peer) if shape in SHORT else variant.peers
                 cases += [Case(name, shape, "fla-core", entry) for entry in entries if entry]
-            if peer and SHAPES[shape].K == 128 and shape not in (*ALIKE, *HALF):
-                cases += [Case(name, shape, rival) for rival in variant.rivals]
+            cases += [Case(name, shape, rival) for rival in variant.rivals if peer and shape in RIVALS[rival].shapes]
             others = {
                 "portable": shape in QWEN or (name == "gated_delta" and shape in ("train", "long")),
                 "softmax": variant.softmax and shape not in ("packed", *ILL_CONDITIONED),

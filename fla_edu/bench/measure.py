@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from fla_edu.bench.cases import ALIKE, DECODE, GATES, HALF, RACE, RIVALS, VARIANTS, Case, shape_of
+from fla_edu.bench.cases import ALIKE, BOUNDED, DECODE, GATES, HALF, RACE, VARIANTS, Case, shape_of
+from fla_edu.bench.rivals import RIVALS, function_of
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS, Inputs, Usage
 from fla_edu.distributed import context_parallel, exchange
@@ -133,7 +134,7 @@ def contender(case: Case) -> Iterator[Callable[..., Any]]:
 
         yield softmax
     elif case.contender in RIVALS:
-        yield pkgutil.resolve_name(RIVALS[case.contender])
+        yield function_of(RIVALS[case.contender])
     elif case.contender in ("torch", "portable"):
         yield lambda **arguments: ours(**arguments, backend=case.contender)
     elif case.contender == "step":
@@ -157,6 +158,7 @@ class Steps:
     x: Inputs  # all that gets a gradient
     weights: Inputs  # the gradient of the output, "o"
     decodes = False
+    trains = True  # if not, it has no backward
 
     def forward(self) -> torch.Tensor:
         raise NotImplementedError
@@ -173,7 +175,7 @@ class Steps:
         return {"o": o} | {f"d{name}": gradient for name, gradient in zip(self.x, found, strict=True)}
 
     def step(self) -> Inputs:
-        return {"o": self.forward()} if self.decodes else self.train()
+        return self.train() if self.trains else {"o": self.forward()}
 
     def peak_mib(self) -> float:
         """Above the inputs and the output's gradient."""
@@ -189,6 +191,7 @@ class Workload(Steps):
     def __init__(self, case: Case, function: Callable[..., Any]) -> None:
         self.op, shape, self.function = _operator(case), shape_of(case.variant, case.shape), function
         self.decodes = case.shape in DECODE
+        self.trains = RIVALS[case.contender].trains if case.contender in RIVALS else not self.decodes
         dtype = torch.float16 if case.shape in HALF else torch.bfloat16
         self.x = inputs.draw(self.op, shape, dtype, "cuda", state=self.decodes)
         self.x |= {name: self.x[name].bfloat16() for name, kind in self.op.extras.items() if kind in PROJECTED}
@@ -200,13 +203,15 @@ class Workload(Steps):
             self.x = {name: self.x[name] for name in "qkv"}
         if case.shape in GATES:
             self.x[self.op.gate] *= GATES[case.shape]
+        if case.shape in BOUNDED:  # `-5 sigmoid(normal)`, from `logsigmoid(normal) / 16`
+            self.x[self.op.gate] = -5 * (16 * self.x[self.op.gate]).exp()
         self.packing: dict[str, Any] = shape.cu_seqlens("cuda")
         if self.decodes:
             names = {"S": "initial_state"} | ({"g": "gk"} if case.variant == "gla_decode" else {})  # the peer's too
             self.arguments = {names.get(name, name): t for name, t in self.x.items()}
             self.options: dict[str, Any] = {"output_final_state": True, **self.op.fixed}
         else:
-            self.arguments = self.x = compare.leaves(self.x)
+            self.arguments = self.x = compare.leaves(self.x) if self.trains else self.x
             self.options = self.op.fixed | self.packing
             self.weights = compare.weights_for({"o": self.x["v"]})
 
@@ -223,7 +228,7 @@ class Workload(Steps):
 
         exact = compare.leaves({name: some(t) for name, t in self.x.items()}, torch.float64)
         want = {"o": compare.expected(self.op, exact, **self.packing)["o"]}
-        if not self.decodes:
+        if self.trains:
             want |= compare.gradients(exact, want, {"o": some(self.weights["o"])})
         return {name: compare.error(some(y), want[name]) for name, y in self.step().items()}
 
@@ -239,7 +244,8 @@ def _take(work: Steps, key: str) -> float:
 
 
 def times_and_memory(work: Steps) -> dict[str, Any]:
-    return {key: _take(work, key) for key in ("forward_ms", "replay_ms" if work.decodes else "train_ms", "peak_mib")}
+    wanted = {"forward_ms": True, "replay_ms": work.decodes, "train_ms": work.trains, "peak_mib": True}
+    return {key: _take(work, key) for key in wanted if wanted[key]}
 
 
 def figure(case: Case, key: str) -> float:

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from fla_edu import files, stopping
 from fla_edu.bench import cached, floor, fused, hosted, layers, measure, model
-from fla_edu.bench.cases import CACHED, DECODE, FUSED, HOSTED, LAYERS, MODEL, RIVALS, SHAPES, VARIANTS, Case, shape_of
+from fla_edu.bench.cases import CACHED, DECODE, FUSED, HOSTED, LAYERS, MODEL, SHAPES, VARIANTS, Case, shape_of
 from fla_edu.bench.first_call import compile_all
 from fla_edu.bench.results import FORMAT, INTERRUPTED, Results, versions
+from fla_edu.bench.rivals import RIVALS
 from fla_edu.contract.catalogue import OPERATORS
 
 
