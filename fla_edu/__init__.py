@@ -2,7 +2,7 @@
 
 from fla_edu import distributed, experiments, layers, ops
 from fla_edu.integrations import patch_fla, patch_transformers
-from fla_edu.ops.delta.hopper.choice import why_portable
+from fla_edu.ops.engine.hopper.choice import why_portable
 from fla_edu.steps import Recurrence, StepError, recurrence
 
 __all__ = [

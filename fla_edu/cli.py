@@ -17,7 +17,7 @@ from fla_edu.classroom import grading
 from fla_edu.contract import self_check
 from fla_edu.experiments import results as sweeps
 from fla_edu.experiments import sweep
-from fla_edu.ops.delta.hopper.choice import why_portable
+from fla_edu.ops.engine.hopper.choice import why_portable
 from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import obstacle
 

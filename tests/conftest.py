@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from fla_edu.ops.delta.hopper import choice
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.runtime import hardware
 
 pytest.register_assert_rewrite("support")

@@ -15,7 +15,7 @@ from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS, TOLERANCE
 from fla_edu.ops import variants
 from fla_edu.ops.common import torch_loop
-from fla_edu.ops.delta.hopper import choice
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path import butterfly, decoding
 from fla_edu.runtime import hardware, launch
 from fla_edu.teach.checker import poisoned

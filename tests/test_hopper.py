@@ -37,7 +37,8 @@ from fla_edu import why_portable
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
-from fla_edu.ops.delta.hopper import backward, choice, forward, gradients, machine, mover, solver
+from fla_edu.ops.delta.hopper import backward, forward, gradients, mover, solver
+from fla_edu.ops.engine.hopper import choice, machine
 from fla_edu.runtime import hardware, launch, occupancy, replay
 from fla_edu.runtime.gluon import gl, mbarrier, tma_load
 from fla_edu.runtime.interpreter import interpreting, teams
@@ -316,7 +317,7 @@ def test_compiling_leaves_no_message_at_exit():
     source = """
 import torch
 from fla_edu import ops
-from fla_edu.ops.delta.hopper import choice
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.runtime import hardware, offline
 choice.untested = lambda device: ""
 x = torch.empty(1, 64, 1, 64, dtype=torch.bfloat16, device="meta")

@@ -18,8 +18,8 @@ from fla_edu.ops.common.sizes import empty_states, state_dtype
 from fla_edu.ops.common.stateful import Stateful
 from fla_edu.ops.common.torch_loop import Loop, OneChunk
 from fla_edu.ops.delta import naive
-from fla_edu.ops.delta.hopper.choice import why_portable
 from fla_edu.ops.delta.records import Inputs, Options, Saved
+from fla_edu.ops.engine.hopper.choice import why_portable
 from fla_edu.ops.variants import DELTA, GATED_DELTA, Variant
 from fla_edu.runtime.backend import Backend
 from fla_edu.runtime.operator import Mode, Operator, Results, Upstream

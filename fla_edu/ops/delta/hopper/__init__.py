@@ -4,5 +4,5 @@ The portable kernels take turns: all their warps load, then all multiply, and th
 a *mover*, a *solver* and a *scanner* work on different chunks at once, and hand them on in shared memory. Plain Triton
 cannot say that, so these kernels are in Gluon.
 
-Read `choice.py` for the calls that they take, then `forward.py` and `backward.py`.
+Read `engine/hopper/choice.py` for the calls that they take, then `forward.py` and `backward.py`.
 """

@@ -11,6 +11,7 @@ scores never leave the multiprocessor. That fills its shared memory, so only `q`
 The scanner does all that needs `S`, `dv` and `do` early, and the next ones arrive while it does the rest.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,35 +39,44 @@ from fla_edu.ops.delta.hopper.gradients import (
     total,
     update_again,
 )
-from fla_edu.ops.delta.hopper.machine import CHUNK, in_lines, publish, send, signals, stage_of, tiles, vectors, wait_for
-from fla_edu.ops.delta.hopper.mover import (
-    Given,
+from fla_edu.ops.delta.hopper.mover import Given, fetch_gates, weigh_keys
+from fla_edu.ops.delta.hopper.solver import Keys, solver
+from fla_edu.ops.delta.hopper.weights import BETA, WRITING, across, new_weights, vector
+from fla_edu.ops.delta.records import Inputs, Options, Saved
+from fla_edu.ops.engine.gather import gather
+from fla_edu.ops.engine.hopper.copies import (
     Owned,
     deliver,
     expect,
     fetch,
-    fetch_gates,
     keys_of,
     land,
     rows_of,
     size_of,
     values_of,
-    weigh_keys,
     whole_rows,
 )
-from fla_edu.ops.delta.hopper.ranges import measure, over
-from fla_edu.ops.delta.hopper.schedule import schedule
-from fla_edu.ops.delta.hopper.solver import Keys, solver
-from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
-from fla_edu.ops.delta.hopper.weights import BETA, TOKENS, WRITING, across, new_weights, vector
-from fla_edu.ops.delta.records import Inputs, Options, Saved
-from fla_edu.ops.engine.gather import gather
-from fla_edu.ops.engine.split import Cuts, combine, heads_to_split
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    TOKENS,
+    in_lines,
+    publish,
+    send,
+    signals,
+    stage_of,
+    tiles,
+    vectors,
+    wait_for,
+)
+from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split_back
+from fla_edu.ops.engine.hopper.ranges import measure, over
+from fla_edu.ops.engine.hopper.schedule import schedule
+from fla_edu.ops.engine.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
 from fla_edu.ops.engine.states import load_state
 from fla_edu.runtime.gluon import gl, jit
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Upstream
-from fla_edu.runtime.replay import contiguous, empty, replayed
+from fla_edu.runtime.replay import contiguous, replayed
 
 
 class Later(NamedTuple):
@@ -222,11 +232,11 @@ def scanner(
 @jit(do_not_specialize=VARYING)
 def hopper_backward_kernel(
     x: Given, ends: Ends, later: Later, found: Found, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
+    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: Teams,
 ) -> None:
     """Every gradient of a piece. The grid is (piece, head, tile of the values). Lessons 07 and 20."""
     DTYPE: gl.constexpr = x.k.data.dtype.element_ty
-    owned, needed = own(x, ends, order, cu_seqlens, T, N, segments, length, H)
+    owned, needed = own(x.V // x.K, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
         keys = Keys(
             q=tiles(2, CHUNK, x.K, DTYPE), k=tiles(2, CHUNK, x.K, DTYPE), weights=new_weights(2), loaded=signals(2),
@@ -252,37 +262,32 @@ def hopper_backward_kernel(
 
 @replayed
 def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
-    call, initial, dfinal = settings.call_for(x, mode.precision), contiguous(x.initial), contiguous(upstream.dfinal)
-    H, K, V, do = call.H, call.K, call.V, call.view(upstream.do)
-    given, chosen, shares = settings.given(call, x, options, do), settings.BACKWARD[K], H * call.value_tiles
-    plan, carries = schedule(call), empty(x.v, (call.cuts, H, K, V), torch.float32)
+    call = call_for(x.k, x.v, x.cu_seqlens, mode.precision)
+    initial, dfinal = contiguous(x.initial), contiguous(upstream.dfinal)
     kept = Kept(states=saved.states, units=saved.units)
+    H, K, V, do, plan = call.H, call.K, call.V, call.view(upstream.do), schedule(call)
+    given, chosen, shares = settings.given(call, x, options, do), settings.BACKWARD[K], H * call.value_tiles
 
-    def run(programs: int, final: Tensor | None = None, found: Found | None = None) -> None:
-        ends = Ends(
-            initial=dfinal, carries=carries, final=final, transitions=None, SUMMARISE=constant(found is None),
-            REVERSE=constant(True),
-        )
+    def run(programs: int, ends: Ends, found: Found | None = None) -> None:
         later = Later(do=do, initial=initial, dfinal=dfinal, kept=kept, GRADIENTS=constant(bool(found)))
         launch(
-            hopper_backward_kernel, programs * call.value_tiles, call.device, given, ends, later,
-            found, options.scale, plan.order, *call.pieces, H, chosen.teams, **chosen.options,
+            hopper_backward_kernel, programs, call.device, given, ends, later, found, options.scale, plan.order,
+            *call.pieces, H, chosen.teams, **chosen.options,
         )
 
     def like(gate: Tensor) -> Tensor:
         return call.per_token(gate.dtype if shares == H else torch.float32, shares)  # shares are not rounded
 
-    if (heads := heads_to_split(call)) is not None:  # `dS` at every cut of a long sequence
-        run(plan.summaries * heads)
-        combine(call, heads, Cuts(carries=carries, transitions=saved.transitions), reverse=True)
-
+    carries = split_back(call, plan, run, dfinal=dfinal, transitions=saved.transitions)  # for a long sequence
     found = Found(
         dq=view(call.per_token(x.q.dtype, shares, K), shares), dk=view(call.per_token(x.k.dtype, shares, K), shares),
         dv=call.view(call.per_token(x.v.dtype, H, V)), dg=None if x.g is None else like(x.g), dbeta=like(x.beta),
         dparameters=new_dparameters(given.g, call.chunks.slots, H, call.value_tiles), TILES=constant(call.value_tiles),
     )
-    dinitial = None if x.initial is None else empty(x.v, (call.pieces.N, H, K, V), torch.float32)
-    run(plan.pieces * H, dinitial, found)
+    dinitial = scan(
+        call, plan, partial(run, found=found), initial=dfinal, carries=carries, want_final=x.initial is not None,
+        reverse=True,
+    )
     dA_log, ddt_bias = parameter_gradients(found.dparameters, x.A_log, x.dt_bias)  # only a raw gate has them
     return Inputs(
         q=gather(call, x.q, found.dq.data),

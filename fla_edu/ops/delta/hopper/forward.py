@@ -13,6 +13,8 @@ slower, and giving them to the mover 20%: each then spills, and works out the de
 """
 
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -20,7 +22,23 @@ from torch import Tensor
 from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.tiles import View, optional_view
 from fla_edu.ops.delta.hopper import settings
-from fla_edu.ops.delta.hopper.machine import (
+from fla_edu.ops.delta.hopper.mover import Given, fetch_gates, weigh_keys
+from fla_edu.ops.delta.hopper.solver import Keys, solver
+from fla_edu.ops.delta.hopper.weights import (
+    BETA,
+    GUESSING,
+    MAXIMA,
+    READING,
+    WRITING,
+    across,
+    by_column,
+    new_weights,
+    vector,
+)
+from fla_edu.ops.delta.records import Inputs, Options, Saved
+from fla_edu.ops.engine.call import Call
+from fla_edu.ops.engine.hopper.copies import Owned, deliver, expect, fetch, keys_of, values_of
+from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish_with,
     in_rows,
@@ -36,39 +54,15 @@ from fla_edu.ops.delta.hopper.machine import (
     wait_for,
     wide,
 )
-from fla_edu.ops.delta.hopper.mover import (
-    Given,
-    Owned,
-    deliver,
-    expect,
-    fetch,
-    fetch_gates,
-    keys_of,
-    values_of,
-    weigh_keys,
-)
-from fla_edu.ops.delta.hopper.ranges import in_range, measure, narrowed, over, unit_from
-from fla_edu.ops.delta.hopper.schedule import schedule
-from fla_edu.ops.delta.hopper.solver import Keys, solver
-from fla_edu.ops.delta.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave, own
-from fla_edu.ops.delta.hopper.weights import (
-    BETA,
-    GUESSING,
-    MAXIMA,
-    READING,
-    WRITING,
-    across,
-    by_column,
-    new_weights,
-    vector,
-)
-from fla_edu.ops.delta.records import Inputs, Options, Saved
-from fla_edu.ops.engine.call import Call
-from fla_edu.ops.engine.split import Cuts, combine, empty_cuts, heads_to_split
+from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split
+from fla_edu.ops.engine.hopper.ranges import in_range, measure, narrowed, over, unit_from
+from fla_edu.ops.engine.hopper.schedule import schedule
+from fla_edu.ops.engine.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave, own
+from fla_edu.ops.engine.split import Cuts, empty_cuts
 from fla_edu.runtime.gluon import Shared, gl, jit
-from fla_edu.runtime.launch import constant, launch
+from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
-from fla_edu.runtime.replay import contiguous, empty, replayed
+from fla_edu.runtime.replay import contiguous, replayed
 
 NOTHING = Kept(states=None, units=None)
 
@@ -160,11 +154,11 @@ def scanner(
 @jit(do_not_specialize=VARYING)
 def hopper_forward_kernel(
     x: Given, ends: Ends, o: View, kept: Kept, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: settings.Teams,
+    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: Teams,
 ) -> None:
     """`o`, and the state that leaves a piece. The grid is (piece, head, tile of the values). Lessons 06 and 20."""
     DTYPE: gl.constexpr = x.k.data.dtype.element_ty
-    owned, needed = own(x, ends, order, cu_seqlens, T, N, segments, length, H)
+    owned, needed = own(x.V // x.K, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
         keys = Keys(
             q=tiles(teams.STAGES, CHUNK, x.K, DTYPE), k=tiles(teams.STAGES, CHUNK, x.K, DTYPE),
@@ -193,9 +187,8 @@ def empty_kept(call: Call) -> Kept:
 
 @replayed
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
-    call, initial = settings.call_for(x, mode.precision), contiguous(x.initial)
-    given, cuts, chosen = settings.given(call, x, options), empty_cuts(call), settings.FORWARD[call.K, x.v.dtype]
-    plan = schedule(call)
+    call, initial = call_for(x.k, x.v, x.cu_seqlens, mode.precision), contiguous(x.initial)
+    given, chosen, plan = settings.given(call, x, options), settings.FORWARD[call.K, x.v.dtype], schedule(call)
 
     def run(programs: int, ends: Ends, o: Tensor | None = None, kept: Kept = NOTHING) -> None:
         launch(
@@ -203,21 +196,11 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
             kept, options.scale, plan.order, *call.pieces, call.H, chosen.teams, **chosen.options,
         )
 
-    if (heads := heads_to_split(call)) is not None:  # where each piece of a long sequence starts from
-        summaries = Ends(
-            initial=initial, carries=cuts.carries, final=None, transitions=cuts.transitions, SUMMARISE=constant(True),
-            REVERSE=constant(False),
-        )
-        run(plan.summaries * heads * (call.value_tiles + 1), summaries)
-        combine(call, heads, cuts, reverse=False)
-
+    cuts = split(call, plan, run, initial=initial)  # where each piece of a long sequence starts from
     o, kept = call.per_token(x.v.dtype, call.H, call.V), empty_kept(call) if mode.training else NOTHING
-    final = empty(x.v, (call.pieces.N, call.H, call.K, call.V), torch.float32) if options.want_final else None
-    ends = Ends(
-        initial=initial, carries=cuts.carries, final=final, transitions=None, SUMMARISE=constant(False),
-        REVERSE=constant(False),
+    final = scan(
+        call, plan, partial(run, o=o, kept=kept), initial=initial, carries=cuts.carries, want_final=options.want_final
     )
-    run(plan.pieces * call.H * call.value_tiles, ends, o, kept)
     return Results(o=o, final=final, saved=_saved(cuts, kept))
 
 
@@ -226,5 +209,5 @@ def _saved(cuts: Cuts, kept: Kept) -> Saved:
 
 
 def empty_saved(x: Inputs, options: Options, mode: Mode) -> Saved:
-    call = settings.call_for(x, mode.precision)
+    call = call_for(x.k, x.v, x.cu_seqlens, mode.precision)
     return _saved(empty_cuts(call), empty_kept(call))

@@ -10,23 +10,6 @@ import triton.language as tl
 
 from fla_edu.ops.common.wy import nonzero
 from fla_edu.ops.delta.hopper.forward import aloneT_of
-from fla_edu.ops.delta.hopper.machine import (
-    CHUNK,
-    finish,
-    finish_with,
-    in_columns,
-    in_rows,
-    places,
-    publish,
-    send,
-    stage_of,
-    start,
-    start_adding,
-    transposed,
-    wait_for,
-    wide,
-)
-from fla_edu.ops.delta.hopper.ranges import in_range, narrowed, over, store_in_range, unit_from
 from fla_edu.ops.delta.hopper.solver import Keys
 from fla_edu.ops.delta.hopper.weights import (
     BETA,
@@ -42,6 +25,23 @@ from fla_edu.ops.delta.hopper.weights import (
     decays,
     vector,
 )
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    finish,
+    finish_with,
+    in_columns,
+    in_rows,
+    places,
+    publish,
+    send,
+    stage_of,
+    start,
+    start_adding,
+    transposed,
+    wait_for,
+    wide,
+)
+from fla_edu.ops.engine.hopper.ranges import in_range, narrowed, over, store_in_range, unit_from
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 # What the scanner adds up over the channels, for each token. A path leads from a write to a later read.

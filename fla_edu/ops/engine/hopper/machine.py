@@ -10,6 +10,7 @@ import triton.language as tl
 from fla_edu.runtime.gluon import Product, Shared, Tile, barrier, constexpr_function, gl, hopper, jit, mbarrier
 
 CHUNK = gl.constexpr(64)  # the rows of one product
+TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has the whole chunk, and needs no other
 
 
 @constexpr_function

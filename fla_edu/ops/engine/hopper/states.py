@@ -6,10 +6,10 @@ import triton.language as tl
 
 from fla_edu.ops.common.pieces import Piece
 from fla_edu.ops.common.tiles import Buffer, Constant, peel
-from fla_edu.ops.delta.hopper.machine import CHUNK, in_rows, prefetch
-from fla_edu.ops.delta.hopper.mover import Given, Owned
-from fla_edu.ops.delta.hopper.schedule import piece_for
 from fla_edu.ops.engine.chunks import first_slot
+from fla_edu.ops.engine.hopper.copies import Owned
+from fla_edu.ops.engine.hopper.machine import CHUNK, in_rows, prefetch
+from fla_edu.ops.engine.hopper.schedule import piece_for
 from fla_edu.ops.engine.states import load_state, store_state
 from fla_edu.runtime.gluon import Shared, async_load, gl, jit
 
@@ -44,11 +44,11 @@ def comes_last(ends: Ends, piece: Piece) -> tl.tensor:
 
 @jit
 def own(
-    x: Given, ends: Ends, order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
-    length: tl.tensor, H: tl.tensor,
+    TILES: gl.constexpr, ends: Ends, order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, length: tl.tensor, H: tl.tensor,
 ) -> tuple[Owned, tl.tensor]:
-    """This program's share, and whether there is anything to do. A tile past the values is the identity's."""
-    tile, rest = peel(gl.program_id(0), x.V // x.K + (0 if ends.transitions is None else 1))
+    """This program's share, and whether there is anything to do. A tile past the values' is the identity's."""
+    tile, rest = peel(gl.program_id(0), TILES + (0 if ends.transitions is None else 1))
     head, rank = peel(rest, H)
     piece = piece_for(rank, order, cu_seqlens, T, N, segments, length, 1 if ends.SUMMARISE and not ends.REVERSE else 0)
     first = piece.start // CHUNK
@@ -56,44 +56,55 @@ def own(
     index = (first_slot(piece, cu_seqlens, T, CHUNK) + first) * H + head
     needed = piece.exists
     if ends.SUMMARISE:
-        needed &= ~comes_last(ends, piece) & ((tile < x.V // x.K) | ~comes_first(ends, piece))
+        needed &= ~comes_last(ends, piece) & ((tile < TILES) | ~comes_first(ends, piece))
     return Owned(piece=piece, head=head, tile=tile, first=first, chunks=chunks, index=index, H=H), needed
 
 
 @jit
-def channels(owned: Owned, K: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The rows and the columns of a scanner's `stateT`."""
-    values = owned.tile * K + gl.arange(0, K, gl.SliceLayout(1, in_rows(K, K)))
-    return values, gl.arange(0, K, gl.SliceLayout(0, in_rows(K, K)))
+def channels(owned: Owned, K: gl.constexpr, TRANSPOSED: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the columns of a scanner's state: keys and values, or values and keys if it is `TRANSPOSED`."""
+    rows, columns = gl.arange(0, K, gl.SliceLayout(1, in_rows(K, K))), gl.arange(0, K, gl.SliceLayout(0, in_rows(K, K)))
+    if TRANSPOSED:
+        return owned.tile * K + rows, columns
+    else:
+        return rows, owned.tile * K + columns
 
 
 @jit
-def entering(ends: Ends, owned: Owned, K: gl.constexpr, V: gl.constexpr) -> tl.tensor:
+def entering(ends: Ends, owned: Owned, K: gl.constexpr, V: gl.constexpr, TRANSPOSED: gl.constexpr = True) -> tl.tensor:
+    HEIGHT: gl.constexpr = V if TRANSPOSED else K
+    WIDTH: gl.constexpr = K if TRANSPOSED else V
     piece = owned.piece
-    values, keys = channels(owned, K)
-    stateT = gl.where(values[:, None] - V == keys[None, :], 1.0, 0.0)  # zeros, but for the identity's tile
+    rows, columns = channels(owned, K, TRANSPOSED)
+    state = gl.where(rows[:, None] - V == columns[None, :], 1.0, 0.0)  # zeros, but for the identity's tile
     if comes_first(ends, piece):
         if ends.initial is not None:
-            stateT += load_state(ends.initial, piece.sequence * owned.H + owned.head, values, keys, V, K, True)
+            sequence = piece.sequence * owned.H + owned.head
+            state += load_state(ends.initial, sequence, rows, columns, HEIGHT, WIDTH, TRANSPOSED)
     elif not ends.SUMMARISE:
         cut = piece.cut if ends.REVERSE else piece.cut - 1
-        stateT = load_state(ends.carries, cut * owned.H + owned.head, values, keys, V, K, True)
-    return stateT
+        state = load_state(ends.carries, cut * owned.H + owned.head, rows, columns, HEIGHT, WIDTH, TRANSPOSED)
+    return state
 
 
 @jit
-def leave(ends: Ends, owned: Owned, stateT: tl.tensor, K: gl.constexpr, V: gl.constexpr) -> None:
+def leave(
+    ends: Ends, owned: Owned, state: tl.tensor, K: gl.constexpr, V: gl.constexpr, TRANSPOSED: gl.constexpr = True
+) -> None:
+    HEIGHT: gl.constexpr = V if TRANSPOSED else K
+    WIDTH: gl.constexpr = K if TRANSPOSED else V
     piece = owned.piece
-    values, keys = channels(owned, K)
+    rows, columns = channels(owned, K, TRANSPOSED)
     if ends.SUMMARISE:
         cut = (piece.cut - 1 if ends.REVERSE else piece.cut) * owned.H + owned.head
         if owned.tile < V // K:
-            store_state(ends.carries, cut, values, keys, V, K, True, stateT)
-        elif ends.transitions is not None:
-            store_state(ends.transitions, cut, values - V, keys, K, K, True, stateT)
+            store_state(ends.carries, cut, rows, columns, HEIGHT, WIDTH, TRANSPOSED, state)
+        elif ends.transitions is not None:  # only a forward has them, and its state is transposed
+            store_state(ends.transitions, cut, rows - V, columns, K, K, True, state)
     elif ends.final is not None:
         if comes_last(ends, piece):
-            store_state(ends.final, piece.sequence * owned.H + owned.head, values, keys, V, K, True, stateT)
+            sequence = piece.sequence * owned.H + owned.head
+            store_state(ends.final, sequence, rows, columns, HEIGHT, WIDTH, TRANSPOSED, state)
 
 
 @jit

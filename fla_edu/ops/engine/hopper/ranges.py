@@ -8,7 +8,7 @@ adds to a total needs that total in the same unit. In bfloat16 the units are 1, 
 import triton.language as tl
 
 from fla_edu.ops.common.products import float16_unit
-from fla_edu.ops.delta.hopper.machine import operand
+from fla_edu.ops.engine.hopper.machine import operand
 from fla_edu.runtime.gluon import Shared, barrier, gl, jit
 
 SMALLEST = gl.constexpr(2.0**-40)  # no tile counts as smaller, so that a total of up to 2^74 stays finite in its unit
