@@ -18,6 +18,7 @@ from fla_edu.ops.common.raw_options import RawOptions
 from fla_edu.ops.common.sizes import empty_states, state_dtype
 from fla_edu.ops.common.stateful import Stateful
 from fla_edu.ops.common.torch_loop import Loop, OneChunk
+from fla_edu.ops.engine.hopper.choice import why_portable
 from fla_edu.ops.variants import GLA, KDA, KEY_GATE, OJA, Variant
 from fla_edu.runtime.backend import Backend
 from fla_edu.runtime.operator import Mode, Operator, Results, Upstream
@@ -334,6 +335,11 @@ def _check_gates(x: Inputs, options: Options) -> None:
         checks.gates("gv" if options.mirrored else "g", x.g, x.cu_seqlens)
 
 
+def _takes_portable(x: Inputs, mode: Mode) -> bool:
+    """Both passes and `_shapes` must agree on this, since the two paths save different tensors."""
+    return mode.portable or bool(why_portable(x.k, x.v, x.g))
+
+
 def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
     _check_gates(x, options)
     if not mode.kernels:
@@ -344,7 +350,10 @@ def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
         from fla_edu.ops.channel.decode import decode
 
         return decode(x, options)
-    from fla_edu.ops.channel.forward import forward
+    if _takes_portable(x, mode):
+        from fla_edu.ops.channel.forward import forward
+    else:
+        from fla_edu.ops.channel.hopper.forward import forward
 
     return forward(x, options, mode)
 
@@ -358,7 +367,10 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
         return Inputs(
             q=dq, k=dk, v=dv, g=dg, beta=dbeta, A_log=dA_log, dt_bias=ddt_bias, initial=dinitial, cu_seqlens=None
         )
-    from fla_edu.ops.channel.backward import backward
+    if _takes_portable(x, mode):
+        from fla_edu.ops.channel.backward import backward
+    else:
+        from fla_edu.ops.channel.hopper.backward import backward
 
     return backward(x, options, saved, upstream, mode)
 
@@ -367,7 +379,10 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     o, final = x.v.new_empty(x.v.shape), empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
-    from fla_edu.ops.channel.forward import empty_saved
+    if _takes_portable(x, mode):
+        from fla_edu.ops.channel.forward import empty_saved
+    else:
+        from fla_edu.ops.channel.hopper.forward import empty_saved
 
     return Results(o=o, final=final, saved=empty_saved(x, options, mode))
 

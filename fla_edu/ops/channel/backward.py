@@ -12,8 +12,7 @@ from fla_edu.ops.channel.forward import LoopInputs, forward_loop, prepare
 from fla_edu.ops.channel.gradients import Known, gradients
 from fla_edu.ops.channel.records import Inputs, Options, Saved
 from fla_edu.ops.channel.settings import call_for
-from fla_edu.ops.channel.sides import oriented, sides
-from fla_edu.ops.common.activation import parameter_gradients
+from fla_edu.ops.channel.sides import by_the_callers_names, oriented, sides
 from fla_edu.ops.common.pieces import Piece
 from fla_edu.ops.common.products import dot, product
 from fla_edu.ops.common.tiles import (
@@ -24,7 +23,6 @@ from fla_edu.ops.common.tiles import (
 from fla_edu.ops.common.wy import solve
 from fla_edu.ops.engine.call import Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
-from fla_edu.ops.engine.gather import gather
 from fla_edu.ops.engine.scan import Job, keep, scan
 from fla_edu.ops.engine.split import split_back
 from fla_edu.runtime.launch import constant
@@ -88,23 +86,14 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
         want_final=x.initial is not None,
     )
 
-    # 7, 8. The other gradients. Then give them the caller's names, add up shared heads, and go back through the norms.
+    # 7, 8. The other gradients.
     known = Known(
         finest=prepared.finest, u=call.view(again.u) if erases else parts.v, states=again.states, dv=call.view(back.u),
         dstates=back.states, gates=prepared.gates, across=prepared.across, WIDTH=constant(call.settings.scan.BK),
     )
     del inputs, prepared, dfinal  # the gradients take their memory
     found = gradients(call, parts, known, options.scale, want_dq=not options.mirrored)
-    dq, dk, dv = (again.o, back.u, found.dk) if options.mirrored else (found.dq, found.dk, back.u)
-    dA_log, ddt_bias = parameter_gradients(found.dparameters, x.A_log, x.dt_bias)  # only a raw gate has them
-    return Inputs(
-        q=gather(call, x.q, dq, normalised=options.normalise_q),
-        k=gather(call, x.k, dk, normalised=options.normalise_k),
-        v=gather(call, x.v, dv),
-        g=found.dg,
-        beta=found.dbeta,
-        A_log=dA_log,
-        dt_bias=ddt_bias,
-        initial=oriented(back.final, options),
-        cu_seqlens=None,
+    return by_the_callers_names(
+        call, x, options, dq=again.o if options.mirrored else found.dq, dk=found.dk, dv=back.u, dg=found.dg,
+        dbeta=found.dbeta, dparameters=found.dparameters, dinitial=back.final,
     )

@@ -28,11 +28,18 @@ def top_level(plan: Plan) -> tl.constexpr:
 
 
 @triton.jit
+def stretched(g: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Gates in base 2 and times `UNIT`, for the tensor cores to add up."""
+    g = g.to(tl.float32)
+    return (tl.where(g < FLOOR, FLOOR, g) * (LOG2_E * UNIT)).to(DTYPE)
+
+
+@triton.jit
 def load_gates(x: Sides, at: Chunk, keys: tl.tensor, plan: Plan) -> tl.tensor:
-    """A `[CHUNK, BK]` tile of gates, in base 2 and times `UNIT`, for the tensor cores to add up."""
+    """A `[CHUNK, BK]` tile of `stretched` gates."""
     pointers, inside = tile_at(x.g.given, at, keys, plan.K)
-    g = activated(x.g, tl.load(pointers, inside, other=0.0), inside, at.head, keys, plan.K).to(tl.float32)
-    return (tl.where(g < FLOOR, FLOOR, g) * (LOG2_E * UNIT)).to(x.tables.spans.dtype.element_ty)
+    g = activated(x.g, tl.load(pointers, inside, other=0.0), inside, at.head, keys, plan.K)
+    return stretched(g, x.tables.spans.dtype.element_ty)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """What passes between `api.py` and the kernels' host code."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -35,9 +35,13 @@ class Options(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The members of `Cuts`, and the inverses, which are half the size of `q`. The rest of `Prepared` is up to 3.5
-    times that size, so the backward prepares it again."""
+    """The portable kernels save the members of `Cuts`, and the inverses, which are half the size of `q`. The rest of
+    `Prepared` is up to 3.5 times that size, so their backward prepares it again. Hopper's save the `Cuts` and
+    their `Chunks`."""
 
     carries: Tensor
     transitions: Tensor
-    inverses: Tensor | None
+    inverses: Any = None
+    states: Any = None
+    scores: Any = None
+    finest: Any = None

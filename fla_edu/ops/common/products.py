@@ -92,3 +92,10 @@ def read_state(x: tl.tensor, state: tl.tensor, PRECISION: tl.constexpr, TWICE: t
 def weigh(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Each row of `x` times its weight, rounded back to the dtype of `x` for the tensor cores."""
     return (x.to(tl.float32) * weights[:, None]).to(x.dtype)
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The digits of a float32 that bfloat16 has, and the rest."""
+    high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return high, x - high

@@ -31,6 +31,9 @@ def _passed_on(name: str) -> Callable[..., Any]:
 def _assembly(text: str, constraints: str, arguments: list[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
     if text.startswith("prefetch"):
         return None
+    if "set.le.u32.f16x2" in text:  # which keeps the entries whose column is between two others
+        x, first, column, last = arguments
+        return tl.where((first <= column) & (column < last), x, tl.zeros_like(x))
     if "shl.b32 $0, pair, 16" not in text:  # which widens a pair of bfloat16
         raise NotImplementedError("Triton's interpreter cannot run inline assembly")
     return arguments[0].to(dtype)

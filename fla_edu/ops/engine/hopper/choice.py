@@ -7,7 +7,7 @@ from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import triton_release
 
 # The releases of Triton under which these kernels have passed the contract on a GPU. Gluon changes with each.
-PASSED = frozenset({(3, 6)})
+PASSED = frozenset({(3, 6), (3, 9)})
 
 
 def untested(device: torch.device) -> str:
@@ -18,18 +18,23 @@ def untested(device: torch.device) -> str:
     return ""
 
 
-def why_portable(k: Tensor, v: Tensor) -> str:
-    """Why the delta rules would not take Hopper's own kernels, or `""` if they would.
+def why_portable(k: Tensor, v: Tensor, g: Tensor | None = None) -> str:
+    """Why a call would not take Hopper's own kernels, or `""` if they would.
 
     Lengths, strides, packing and the options have no say.
 
     Args:
         k: The call's keys, `[B, T, H, K]`.
         v: Its values, `[B, T, H, V]`.
+        g: Its gates, for GLA, KDA and the gated Oja rule. The delta rules need not give theirs.
     """
     K, V = k.shape[-1], v.shape[-1]
     if reason := untested(v.device):
         return reason
+    if g is not None and g.ndim == 4:
+        if v.dtype != torch.bfloat16:  # a level's factors need its range
+            return f"with a gate for each channel they need bfloat16, and the inputs are {v.dtype}"
+        return "" if K == V == 128 else f"with a gate for each channel they need heads of 128, not {K} and {V}"
     if v.dtype not in (torch.bfloat16, torch.float16):
         return f"they need 16 bits, and the inputs are {v.dtype}"
     if K not in (64, 128) or V % K:

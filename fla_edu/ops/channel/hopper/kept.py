@@ -1,0 +1,54 @@
+"""What a forward keeps of each chunk, for its backward: three times the size of `v` in all."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from fla_edu.ops.common.tiles import Buffer
+from fla_edu.ops.engine.call import Call
+from fla_edu.ops.engine.hopper.copies import Owned, whole_rows
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    prefetch,
+)
+from fla_edu.ops.engine.hopper.states import kept_index
+from fla_edu.runtime.gluon import gl, jit
+
+
+class Chunks(NamedTuple):
+    """All are None if there will be no backward."""
+
+    states: Buffer  # as in `Kept`
+    scores: Buffer  # [chunks, H, CHUNK, CHUNK]
+    inverses: Buffer  # None for GLA
+    finest: Buffer  # [chunks, H]
+
+
+NOTHING = Chunks(states=None, scores=None, inverses=None, finest=None)
+
+
+def empty_chunks(call: Call, erases: bool) -> Chunks:
+    count = call.chunks.slots * call.H
+    return Chunks(
+        states=call.to_save(count * call.K * call.V, torch.bfloat16),
+        scores=call.to_save(count * CHUNK.value**2, torch.bfloat16),
+        inverses=call.to_save(count * CHUNK.value**2, torch.float16) if erases else None,
+        finest=call.to_save(count, torch.int32),
+    )
+
+
+@jit
+def kept_square(squares: tl.tensor, owned: Owned, n: tl.tensor) -> tl.tensor:
+    i = gl.arange(0, CHUNK, gl.SliceLayout(1, whole_rows(CHUNK)))[:, None]
+    j = gl.arange(0, CHUNK, gl.SliceLayout(0, whole_rows(CHUNK)))[None, :]
+    return squares + kept_index(owned, n, 1) * (CHUNK * CHUNK) + (i * CHUNK + j)
+
+
+@jit
+def expect_squares(kept: Chunks, owned: Owned, n: tl.tensor) -> None:
+    rows = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [4], [0]))
+    lines = (kept_index(owned, n, 1) * CHUNK + rows) * CHUNK
+    prefetch(kept.scores + lines)
+    if kept.inverses is not None:
+        prefetch(kept.inverses + lines)
