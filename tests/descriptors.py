@@ -54,7 +54,7 @@ def _execute(known, name, operands):
         sources = sources[-1:]
     elif name == "IMAD.U32" and sources[:2] == ["RZ", "RZ"]:
         sources = sources[-1:]
-    elif not name.startswith(("UMOV", "MOV", "R2UR", "UIADD3", "IADD3")):
+    elif not name.startswith(("UMOV", "MOV", "R2UR", "UIADD3", "IADD3", "ULOP3", "LOP3")):
         sources = ["?"]
     known = dict(known)
     for half in range(2 if ".64" in name or ".WIDE" in name else 1):

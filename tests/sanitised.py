@@ -54,6 +54,7 @@ def under(tool, *names):
         pytest.skip("compute-sanitizer is not on the PATH")
     command = ["compute-sanitizer", f"--tool={tool}", "--padding=4096", "--error-exitcode=9", "--print-limit=0"]
     command += ["--launch-timeout=0"]  # importing PyTorch can outlast the default
+    command += ["--report-api-errors=no"]  # Triton 3.9 tries an attribute that Hopper lacks, and then does without
     command += ["--kernel-name", "regex=^[a-z][a-z_]*_kernel$", sys.executable, __file__]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run([*command, *names], env=environment, capture_output=True, text=True, timeout=900)

@@ -44,4 +44,5 @@ class Saved(NamedTuple):
     inverses: Any = None
     states: Any = None
     scores: Any = None
+    gates: Any = None
     finest: Any = None

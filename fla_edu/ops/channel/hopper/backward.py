@@ -17,7 +17,7 @@ import triton.language as tl
 
 from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.forward import forward_pass
-from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates
+from fla_edu.ops.channel.hopper.gates import Gates, bring_betas, expect_gates
 from fla_edu.ops.channel.hopper.gradients import (
     Room,
     as_a_writer,
@@ -26,11 +26,11 @@ from fla_edu.ops.channel.hopper.gradients import (
     of_the_scores,
     precisely,
     scan_back,
-    sums,
+    to_end_of,
 )
-from fla_edu.ops.channel.hopper.kept import Chunks, expect_squares, kept_square
+from fla_edu.ops.channel.hopper.kept import Chunks, expect_tile, kept_tile
 from fla_edu.ops.channel.hopper.raw import raw_gradient
-from fla_edu.ops.channel.hopper.rows import deliver_gradient, dot_rows, normalise
+from fla_edu.ops.channel.hopper.rows import deliver_bits, deliver_dbeta, normalise, through_the_norm
 from fla_edu.ops.channel.hopper.shapes import (
     SQUARE,
     TILE,
@@ -38,15 +38,14 @@ from fla_edu.ops.channel.hopper.shapes import (
     square_tile,
     wide_tile,
 )
-from fla_edu.ops.channel.hopper.spans import TOP, taken
+from fla_edu.ops.channel.hopper.spans import TOP, span, taken
 from fla_edu.ops.channel.levels import is_reset
 from fla_edu.ops.channel.records import Inputs, Options, Saved
 from fla_edu.ops.channel.sides import Sides, by_the_callers_names, oriented
 from fla_edu.ops.channel.tables import TO_END
-from fla_edu.ops.common.activation import load_gate, load_gate_backward, new_dparameters
+from fla_edu.ops.common.activation import new_dparameters
 from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.tiles import Buffer, Constant, View
-from fla_edu.ops.common.wy import nonzero
 from fla_edu.ops.engine.hopper.copies import (
     Owned,
     deliver,
@@ -59,7 +58,6 @@ from fla_edu.ops.engine.hopper.copies import (
 )
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
-    TOKENS,
     finish,
     in_lines,
     publish,
@@ -76,7 +74,7 @@ from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split_back
 from fla_edu.ops.engine.hopper.schedule import schedule
 from fla_edu.ops.engine.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
 from fla_edu.ops.engine.split import Cuts
-from fla_edu.runtime.gluon import Shared, async_load, barrier, gl, jit
+from fla_edu.runtime.gluon import async_load, barrier, gl, jit
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Upstream
 from fla_edu.runtime.replay import replayed
@@ -90,24 +88,29 @@ class Outputs(NamedTuple):
     dv: View
     dg: View
     dbeta: Buffer
+    guesses: Buffer  # [chunks, H, CHUNK]: the paths that end in each guess, on their way from the scanner to the mover
     dparameters: Buffer
     WANTED: Constant  # or else the launch only summarises, and the rest are None
 
 
-SUMMARY = Outputs(dq=None, dk=None, dv=None, dg=None, dbeta=None, dparameters=None, WANTED=constant(False))
+SUMMARY = Outputs(
+    dq=None, dk=None, dv=None, dg=None, dbeta=None, guesses=None, dparameters=None, WANTED=constant(False)
+)
 
 
 @jit
-def deliver_dbeta(
-    x: Sides, out: Outputs, dv_v: Shared, guesses: Shared, owned: Owned, n: tl.tensor, T: tl.tensor
-) -> None:
-    """7. `dv . (v - guess)` is `beta * dbeta`."""
-    batch, rows = owned.piece.batch, rows_of(owned, n, TOKENS)
-    dbeta = (dv_v.load(TOKENS) + guesses.load(TOKENS)) / nonzero(load_gate(x.beta, batch, owned.head, rows))
-    if x.beta.RAW:
-        dbeta = load_gate_backward(x.beta, dbeta, batch, owned.head, rows, None)
-    at = (batch.to(gl.int64) * T + rows.start + rows.t) * owned.H + owned.head
-    gl.store(out.dbeta + at, dbeta.to(out.dbeta.dtype.element_ty), rows.t < rows.size)
+def expect_all(x: Sides, kept: Chunks, owned: Owned, n: tl.tensor, GRADIENTS: gl.constexpr) -> None:
+    """Have chunk `n` brought to the L2 cache."""
+    expect(keys_of(x.do, owned), owned, n, WIDTH)
+    expect(keys_of(x.k, owned), owned, n, WIDTH)
+    expect(keys_of(x.q, owned), owned, n, WIDTH)
+    expect_tile(kept.gates, owned, n, WIDTH)
+    expect_tile(kept.scores, owned, n, CHUNK)
+    if x.ERASES:
+        expect_tile(kept.inverses, owned, n, CHUNK)
+    if GRADIENTS:
+        expect(keys_of(x.v, owned), owned, n, WIDTH)
+        expect_state(Kept(states=kept.states, units=None), kept_index(owned, n, 1), WIDTH)
 
 
 @jit
@@ -115,55 +118,64 @@ def mover(
     x: Sides, kept: Chunks, out: Outputs, room: Room, gates: Gates, owned: Owned, T: tl.tensor, how: settings.How
 ) -> None:
     """In each turn it sees the last turn's chunk out, and brings this turn's."""
-    states, dv_v = Kept(states=kept.states, units=None), vectors(1, CHUNK).index(0)
     for turn in tl.range(owned.chunks + 1, disable_licm=True):
         n = owned.chunks - 1 - turn
         if n >= 0:
-            bring_gates(x, gates, owned, n, turn, 16)
-            expect(keys_of(x.do, owned), owned, n, WIDTH)
-            if out.WANTED:
-                expect(keys_of(x.v, owned), owned, n, WIDTH)
-                expect_state(states, kept_index(owned, n, 1), WIDTH)
+            async_load(stage_of(gates.g, turn), kept_tile(kept.gates, owned, n, WIDTH))
+            bring_betas(x, gates, owned, n, turn)
         if turn > 0:
             wait_for(room.used, turn - 1)
             if out.dq is not None:
-                deliver_gradient(room.do, x.q, out.dq, owned, n + 1, how.NORMALISE)
+                deliver(room.do, keys_of(out.dq, owned), owned, n + 1)
             if out.WANTED:
                 deliver(room.v, keys_of(out.dv, owned), owned, n + 1)
+                if x.g.RAW:
+                    expect_gates(x, owned, n + 1)
         if n >= 0:
-            expect(keys_of(x.k, owned), owned, n, WIDTH)
-            expect(keys_of(x.q, owned), owned, n, WIDTH)
             fetch(room.do, keys_of(x.do, owned), owned, n, how.ALIGNED)
             if out.WANTED:
-                fetch_state(room.stateT, states, kept_index(owned, n, 1))
-        if out.dbeta is not None:
-            if turn > 0:
-                dot_rows(room.v, x.v, owned, n + 1, dv_v)
-                deliver_dbeta(x, out, dv_v, room.guesses, owned, n + 1, T)
-        if n >= 0:
-            if out.WANTED:
                 fetch(room.v, keys_of(x.v, owned), owned, n, how.ALIGNED)
+                fetch_state(room.stateT, Kept(states=kept.states, units=None), kept_index(owned, n, 1))
             land()
             send(room.fetched, turn)
         if turn > 0:
             wait_for(room.done, turn - 1)
         if n >= 0:
             fetch(room.k, keys_of(x.k, owned), owned, n, how.ALIGNED)
-            async_load(room.scores, kept_square(kept.scores, owned, n))
-            if x.ERASES:
-                async_load(room.inverse, kept_square(kept.inverses, owned, n))
             fetch(room.q, keys_of(x.q, owned), owned, n, how.ALIGNED)
+            async_load(room.scores, kept_tile(kept.scores, owned, n, CHUNK))
+            if x.ERASES:
+                async_load(room.inverse, kept_tile(kept.inverses, owned, n, CHUNK))
             land()
             if how.NORMALISE:
                 normalise(room.k)
                 normalise(room.q)
             send(room.loaded, turn)
+
+        # What nobody waits for.
         if out.WANTED:
             if turn > 0:
-                deliver_gradient(stage_of(gates.g, turn - 1), x.k, out.dk, owned, n + 1, how.NORMALISE)
+                deliver_bits(stage_of(gates.g, turn - 1), out.dk, owned, n + 1)
+                if how.NORMALISE:
+                    through_the_norm(x.q, out.dq, owned, n + 1)
+                    through_the_norm(x.k, out.dk, owned, n + 1)
+                if x.ERASES:
+                    deliver_dbeta(x, out.dv, out.guesses, out.dbeta, owned, n + 1, T)
         if n > 0:
-            expect_gates(x, owned, n - 1)
-            expect_squares(kept, owned, n - 1)
+            expect_all(x, kept, owned, n - 1, out.WANTED)
+
+
+@jit
+def as_bits(x: tl.tensor) -> tl.tensor:
+    """A float32 tile as one of 16 bits and twice the width, for a place that has that dtype."""
+    bits = x.to(gl.uint32, bitcast=True)
+    return gl.join(bits.to(gl.uint16), (bits >> 16).to(gl.uint16)).reshape([WIDTH, WIDTH]).to(gl.bfloat16, bitcast=True)
+
+
+@jit
+def from_bits(x: tl.tensor) -> tl.tensor:
+    low, high = gl.split(x.to(gl.uint16, bitcast=True).reshape([WIDTH, CHUNK, 2]))
+    return gl.convert_layout((low.to(gl.uint32) | high.to(gl.uint32) << 16).to(gl.float32, bitcast=True), TILE)
 
 
 @jit
@@ -191,17 +203,19 @@ def gradients(
     if x.ERASES:  # `dkT` takes in `dk_guessT`, to free registers; `netT` loses it again with the rest of `dkT`
         guesses = columns(room.k) * dk_guessT
         netT += gl.where(not_last, 2.0, 1.0) * guesses
-        room.guesses.store(gl.sum(guesses, 0))
+        gl.store(out.guesses + kept_index(owned, n, 1) * CHUNK + rows.t, gl.sum(guesses, 0))
     send(room.used, turn)
 
     # 5, 7. The key as a writer: into the leaving state, and for the chunk's own readers.
-    to_end = sums(room, TO_END, g)
     dkT = start(room.dstate, transposed(room.u), TILE)
-    to_end = gl.exp2(to_end)
+    to_end = to_end_of(room, g)
     dkT = finish(dkT) * to_end
     crossing = passing + gl.sum(gl.where(not_last, columns(room.k) * dkT, 0.0), 1)
+    parked = as_bits(netT)  # the loop has no registers for it
+    barrier()
+    room.dstate.store(parked)
     dkT = as_a_writer(room, g, dkT + dk_guessT, finest, x.ERASES)
-    netT -= gl.where(not_last, columns(room.k) * dkT, 0.0)
+    netT = from_bits(room.dstate.load(parked.type.layout)) - gl.where(not_last, columns(room.k) * dkT, 0.0)
     dkT += room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.q)
     gT = transposed(g).load(TILE)
     barrier()
@@ -227,6 +241,8 @@ def scanner(
     x: Sides, kept: Chunks, out: Outputs, room: Room, gates: Gates, ends: Ends, owned: Owned, scale: tl.tensor
 ) -> None:
     """The state's gradient is not transposed: the decayed queries and keys are then left operands."""
+    room.to_end.store(span(TO_END, SQUARE))
+    publish()
     dstate = entering(ends, owned, WIDTH, WIDTH, False)
     for turn in tl.range(owned.chunks, disable_licm=True):
         if out.WANTED:
@@ -253,11 +269,12 @@ def channel_backward_kernel(
             stateT=gl.allocate_shared_memory(gl.bfloat16, [WIDTH, WIDTH], in_lines(WIDTH)), v=wide_tile(),
             do=wide_tile(), fetched=signals(1), used=signals(1),
             q=wide_tile(), k=wide_tile(), scores=square_tile(gl.bfloat16), inverse=square_tile(gl.float16),
-            guesses=vectors(1, CHUNK).index(0), loaded=signals(1), done=signals(1),
-            dstate=tiles(1, WIDTH, WIDTH, gl.bfloat16).index(0), u=wide_tile(), span=square_tile(gl.float16),
-            dqk=square_tile(gl.bfloat16), dkk=square_tile(gl.bfloat16), own=vectors(1, CHUNK).index(0),
+            loaded=signals(1), done=signals(1),
+            dstate=tiles(1, WIDTH, WIDTH, gl.bfloat16).index(0), u=wide_tile(), to_end=square_tile(gl.float16),
+            span=square_tile(gl.float16), dqk=square_tile(gl.bfloat16), dkk=square_tile(gl.bfloat16),
+            own=vectors(1, CHUNK).index(0),
         )
-        gates = Gates(g=tiles(2, CHUNK, WIDTH, gl.float16), across=None, betas=vectors(2, CHUNK))
+        gates = Gates(g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(2, CHUNK), across=None, finest=None)
         gl.warp_specialize(
             [
                 (mover, (x, kept, out, room, gates, owned, T, how)),
@@ -277,7 +294,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
             call, plan, parts, how, options.scale, initial=oriented(x.initial, options), keeps=True, want_final=False,
             cuts=Cuts(carries=saved.carries, transitions=saved.transitions),
         )
-    kept = Chunks(states=saved.states, scores=saved.scores, inverses=saved.inverses, finest=saved.finest)
+    kept = Chunks(**{name: getattr(saved, name) for name in Chunks._fields})
 
     def run(programs: int, ends: Ends, out: Outputs = SUMMARY) -> None:
         launch(
@@ -293,6 +310,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     out = Outputs(
         dq=None if options.mirrored else rows(), dk=rows(), dv=rows(), dg=rows(x.g.dtype),
         dbeta=None if x.beta is None else call.per_token(x.beta.dtype, H),
+        guesses=None if x.beta is None else call.per_chunk(torch.float32, CHUNK.value),
         dparameters=new_dparameters(parts.g, call.chunks.slots, H, WIDTH.value), WANTED=constant(True),
     )
     dinitial = scan(

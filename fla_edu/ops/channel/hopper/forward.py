@@ -17,8 +17,9 @@ from torch import Tensor
 
 from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates
-from fla_edu.ops.channel.hopper.kept import NOTHING, Chunks, empty_chunks, kept_square
+from fla_edu.ops.channel.hopper.kept import NOTHING, Chunks, empty_chunks, kept_tile
 from fla_edu.ops.channel.hopper.pairs import Decayed
+from fla_edu.ops.channel.hopper.probes import AFTER_A_PROBE, PLAIN, PROBE, WORTH_A_PROBE, share
 from fla_edu.ops.channel.hopper.rows import normalise
 from fla_edu.ops.channel.hopper.scanners import Rings, mirrored_scanner, scanner
 from fla_edu.ops.channel.hopper.shapes import (
@@ -45,12 +46,12 @@ from fla_edu.ops.engine.hopper.machine import (
 )
 from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split
 from fla_edu.ops.engine.hopper.schedule import Schedule, schedule
-from fla_edu.ops.engine.hopper.states import Ends, own
+from fla_edu.ops.engine.hopper.states import Ends
 from fla_edu.ops.engine.split import Cuts, empty_cuts
 from fla_edu.runtime.gluon import Shared, gl, hopper, jit
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
-from fla_edu.runtime.replay import replayed
+from fla_edu.runtime.replay import empty, replayed
 
 
 @jit
@@ -80,7 +81,7 @@ def mover(x: Sides, o: View, kept: Chunks, rings: Rings, gates: Gates, owned: Ow
             if o is not None:
                 fetch(stage_of(rings.q, n + 2), keys_of(x.do if x.q is None else x.q, owned), owned, n + 2, how.ALIGNED)
             expect(v, owned, n + 2, WIDTH)
-            bring_gates(x, gates, owned, n + 2, n + 2, 32)
+            bring_gates(x, gates, kept, owned, n + 2)
             if how.NORMALISE:
                 land()
                 normalise(stage_of(rings.k, n + 2))
@@ -88,35 +89,42 @@ def mover(x: Sides, o: View, kept: Chunks, rings: Rings, gates: Gates, owned: Ow
                     normalise(stage_of(rings.q, n + 2))
         if n + 3 < owned.chunks:
             expect_gates(x, owned, n + 3)
+            if how.NORMALISE:
+                expect(k, owned, n + 3, WIDTH)
+                expect(keys_of(x.q, owned), owned, n + 3, WIDTH)
         if n >= 0:
             wait_for(rings.done, n)
             if o is not None:
                 deliver(stage_of(rings.v, n), keys_of(o, owned), owned, n)
             if kept.scores is not None:
-                gl.store(kept_square(kept.scores, owned, n), stage_of(rings.scores, n).load(whole_rows(CHUNK)))
+                gl.store(kept_tile(kept.scores, owned, n, CHUNK), stage_of(rings.scores, n).load(whole_rows(CHUNK)))
             if kept.inverses is not None:
-                gl.store(kept_square(kept.inverses, owned, n), stage_of(rings.inverses, n).load(whole_rows(CHUNK)))
+                X = stage_of(rings.inverses, n).load(whole_rows(CHUNK))
+                gl.store(kept_tile(kept.inverses, owned, n, CHUNK), X)
         if n + 2 < owned.chunks:
             fetch(stage_of(rings.v, n + 2), v, owned, n + 2, how.ALIGNED, owned.tile == 0)
             land()
             send(rings.loaded, n + 2)
 
 
-@jit(do_not_specialize=VARYING)
+@jit(do_not_specialize=[*VARYING, "kind"])
 def channel_forward_kernel(
-    x: Sides, ends: Ends, o: View, kept: Chunks, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: Teams,
-    how: settings.How,
+    x: Sides, ends: Ends, o: View, kept: Chunks, forgets: tl.tensor, kind: tl.tensor, scale: tl.tensor,
+    order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor,
+    H: tl.tensor, teams: Teams, how: settings.How,
 ) -> None:
     """`o`, and the state that leaves a piece. The grid is (piece, head). Lessons 09 and 20."""
-    owned, needed = own(1, ends, order, cu_seqlens, T, N, segments, length, H)
+    owned, needed = share(ends, order, cu_seqlens, T, N, segments, length, H, forgets, kind)
     if needed:
         rings = Rings(
             q=wide_tiles(2), k=wide_tiles(2), v=wide_tiles(2), loaded=signals(2),
             scores=tiles(2, CHUNK, CHUNK, gl.bfloat16), inverses=tiles(2, CHUNK, CHUNK, gl.float16), paired=signals(2),
             solved=signals(2), decayed=signals(2), done=signals(2),
         )
-        gates = Gates(g=tiles(2, CHUNK, WIDTH, gl.float16), across=vectors(4, WIDTH), betas=vectors(4, CHUNK))
+        gates = Gates(  # the scanner needs the vectors for longer than the tile
+            g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(4, CHUNK), across=vectors(4, WIDTH),
+            finest=vectors(4, 1),
+        )
         both = tiles(1, WIDTH, WIDTH, gl.bfloat16).index(0)
         guessers, writers = both.slice(0, CHUNK), both.slice(CHUNK, CHUNK)
         decayed = Decayed(readers=wide_tile(), guessers=guessers, writers=writers, both=both)
@@ -134,7 +142,7 @@ def channel_forward_kernel(
             gl.warp_specialize(
                 [
                     (mover, (x, o, kept, rings, gates, owned, how)),
-                    (scanner, (rings, gates, decayed, ends, kept, owned, scale, x.ERASES)),
+                    (scanner, (rings, gates, decayed, ends, kept, forgets, kind, owned, scale, x.ERASES)),
                 ],
                 [8],
                 [teams.SCANNER],
@@ -147,13 +155,21 @@ def forward_pass(
 ) -> Results:
     """By the kernels' names. Oja's backward begins with this too, and has its `cuts` already."""
 
-    def run(programs: int, ends: Ends, o: Tensor | None = None, kept: Chunks = NOTHING) -> None:
+    def run(
+        programs: int, ends: Ends, o: Tensor | None = None, kept: Chunks = NOTHING, forgets: Tensor | None = None,
+        kind: int = PLAIN.value,
+    ) -> None:
         launch(
-            channel_forward_kernel, programs, call.device, x, ends, optional_view(o, call.H), kept, scale, plan.order,
-            *call.pieces, call.H, settings.FORWARD.teams, how, **settings.FORWARD.options,
+            channel_forward_kernel, programs, call.device, x, ends, optional_view(o, call.H), kept, forgets, kind,
+            scale, plan.order, *call.pieces, call.H, settings.FORWARD.teams, how, **settings.FORWARD.options,
         )
 
-    cuts = cuts or split(call, plan, run, initial=initial)  # where each piece of a long sequence starts from
+    def summarise(programs: int, ends: Ends) -> None:
+        forgets = empty(call.like, (call.cuts, call.H), torch.int32)
+        for kind in (PROBE, AFTER_A_PROBE) if call.pieces.length >= WORTH_A_PROBE else (PLAIN,):
+            run(programs, ends, forgets=forgets, kind=kind.value)
+
+    cuts = cuts or split(call, plan, summarise, initial=initial)  # where each piece of a long sequence starts from
     o = call.per_token(torch.bfloat16, call.H, call.V)
     kept = empty_chunks(call, x.ERASES.value) if keeps else NOTHING
     final = scan(call, plan, partial(run, o=o, kept=kept), initial=initial, carries=cuts.carries, want_final=want_final)

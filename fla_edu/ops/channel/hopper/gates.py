@@ -4,50 +4,78 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from fla_edu.ops.channel.hopper.kept import Chunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
 from fla_edu.ops.channel.hopper.shapes import (
     TILE,
     WIDTH,
 )
-from fla_edu.ops.channel.levels import stretched
+from fla_edu.ops.channel.hopper.spans import TOP
+from fla_edu.ops.channel.levels import REACH, stretched
 from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.channel.tables import UNIT
 from fla_edu.ops.common.activation import load_gate
 from fla_edu.ops.common.wy import nonzero
-from fla_edu.ops.engine.hopper.copies import Owned, keys_of, rows_of, size_of, start_of
+from fla_edu.ops.engine.hopper.copies import Owned, keys_of, rows_of, size_of, start_of, whole_rows
 from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, prefetch, stage_of
+from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import Shared, gl, jit
 
-ROWS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # a warp loads a whole row
+ROWS = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # each warp has 16 whole rows
+QUARTERS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # and of those, one sum for each channel
+MOST = gl.constexpr(UNIT.value * (REACH.value - 1))  # of a sum of `stretched` gates, with a margin for their rounding
 
 
 class Gates(NamedTuple):
-    """Each member is a ring."""
+    """Each member is a ring. The backward has only the first two."""
 
-    g: Shared  # as `levels.load_gates` gives them
-    across: Shared  # None in the backward, whose scanner has it at hand
+    g: Shared  # `stretched`
     betas: Shared  # made `nonzero`
+    across: Shared
+    finest: Shared  # the finest level that any channel needs
 
 
 @jit
-def bring_gates(x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor, BAND: gl.constexpr) -> None:
-    """The mover's part of step 1, for the piece's chunk `n`, which is the teams' chunk `turn`, in bands of rows."""
+def bring_betas(x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor) -> None:
+    """For the piece's chunk `n`, which is the teams' chunk `turn`."""
     if x.ERASES:
         beta = load_gate(x.beta, owned.piece.batch, owned.head, rows_of(owned, n, TOKENS))
-    given, t = keys_of(x.g.given, owned), gl.arange(0, BAND, gl.SliceLayout(1, ROWS))[:, None]
-    keys = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))
-    pointers, left = given.first + (start_of(owned, n) + t) * given.stride + keys[None, :], size_of(owned, n) - t
-    total = gl.full([4, WIDTH], 0.0, gl.float32, ROWS)
-    for first in gl.static_range(0, CHUNK, BAND):
-        band = gl.load(pointers + first * given.stride, left > first, other=0.0)
-        g = stretched(quickly_activated(x.g, band, left > first, owned.head, keys[None, :], WIDTH), gl.float16)
-        stage_of(gates.g, turn).slice(first, BAND).store(g)
-        if gates.across is not None:  # each thread adds up its own rows first
-            total += gl.convert_layout(gl.sum(g.to(gl.float32).reshape([BAND // 4, 4, WIDTH]), 0), ROWS)
-    if gates.across is not None:
-        stage_of(gates.across, turn).store(gl.exp2(gl.sum(total, 0) / UNIT))
-    if x.ERASES:
         stage_of(gates.betas, turn).store(nonzero(beta))
+
+
+@jit
+def reach_of(g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The coarsest level each of whose half blocks is within `REACH`; and each channel's sum over the chunk."""
+    within = gl.full([4, WIDTH], 0, gl.int32, QUARTERS)
+    for level in gl.static_range(1, TOP):  # all this stays inside a thread
+        g = gl.sum(g.reshape([CHUNK >> level, 2, WIDTH]), 1)
+        largest = gl.max(gl.abs(g).reshape([4, 16 >> level, WIDTH]), 1)
+        within += (gl.convert_layout(largest, QUARTERS) <= MOST).to(gl.int32)
+    halves = gl.sum(g.reshape([2, 2, WIDTH]), 1)
+    return gl.min(within) + (gl.max(gl.abs(halves)) <= MOST).to(gl.int32), gl.sum(halves, 0)
+
+
+@jit
+def bring_gates(x: Sides, gates: Gates, kept: Chunks, owned: Owned, n: tl.tensor) -> None:
+    """The forward's mover's part of step 1. Its loads bypass the L1 cache, which is tiny here, and holds the spills."""
+    given, t = keys_of(x.g.given, owned), gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS))[:, None]
+    keys, own, later = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))[None, :], t & -16, t & 15  # as in `copies.band`
+    pointers, inside = given.first + (start_of(owned, n) + own) * given.stride + keys, later < size_of(owned, n) - own
+    g = gl.load(pointers + later * given.stride, inside, other=0.0, cache_modifier=".cg")
+    bring_betas(x, gates, owned, n, n)
+    g = stretched(quickly_activated(x.g, g, inside, owned.head, keys, WIDTH), gl.float32)
+    stage_of(gates.g, n).store(g.to(gl.float16))
+    finest, total = reach_of(g)
+    stage_of(gates.across, n).store(gl.exp2(total / UNIT))
+    stage_of(gates.finest, n).store(gl.full([1], 0.0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + finest)
+    if kept.gates is not None:
+        gl.store(kept_tile(kept.gates, owned, n, WIDTH), stage_of(gates.g, n).load(whole_rows(WIDTH)))
+        gl.store(kept.finest + kept_index(owned, n, 1), finest)
+
+
+@jit
+def finest_of(gates: Gates, n: tl.tensor) -> tl.tensor:
+    return gl.sum(stage_of(gates.finest, n).load(gl.BlockedLayout([1], [32], [8], [0])), 0).to(gl.int32)
 
 
 @jit

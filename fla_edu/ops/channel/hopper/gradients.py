@@ -17,7 +17,7 @@ from fla_edu.ops.channel.hopper.shapes import (
 )
 from fla_edu.ops.channel.hopper.spans import TOP, minus, span, taken
 from fla_edu.ops.channel.levels import REACH
-from fla_edu.ops.channel.tables import FROM_START, TO_END
+from fla_edu.ops.channel.tables import FROM_START
 from fla_edu.ops.common.products import halves
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
@@ -48,12 +48,12 @@ class Room(NamedTuple):
     k: Shared
     scores: Shared  # and later `dqk`
     inverse: Shared  # and later the bits of `dkk`
-    guesses: Shared  # for each token, the paths that end in its guess
     loaded: Shared  # the mover's signal that these are there
     done: Shared  # the scanner's, for these, and that the bits of `dk` are in the gates' place
     dstate: Shared  # the rest is the scanner's own
     u: Shared  # and before that the writers, and the guessers
-    span: Shared
+    to_end: Shared  # that span, for good
+    span: Shared  # any other
     dqk: Shared  # one level's share of each
     dkk: Shared
     own: Shared  # the diagonal of `dqk`
@@ -73,6 +73,11 @@ def sums(room: Room, which: tl.tensor, g: Shared) -> tl.tensor:
 
 
 @jit
+def to_end_of(room: Room, g: Shared) -> tl.tensor:
+    return gl.exp2(finish(start(transposed(g), transposed(room.to_end), TILE)))
+
+
+@jit
 def scan_back(
     room: Room, gates: Gates, dstate: tl.tensor, n: tl.tensor, scale: tl.tensor, ERASES: gl.constexpr,
     GRADIENTS: gl.constexpr,
@@ -88,7 +93,7 @@ def scan_back(
         passing = gl.sum(wide(transposed(room.stateT).load(STATE)) * dstate, 1)
 
     # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
-    to_end = gl.exp2(sums(room, TO_END, g))
+    to_end = to_end_of(room, g)
     wait_for(room.loaded, n)
     barrier()
     uT.store((columns(room.k) * to_end).to(gl.bfloat16))

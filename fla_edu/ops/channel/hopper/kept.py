@@ -1,4 +1,4 @@
-"""What a forward keeps of each chunk, for its backward: three times the size of `v` in all."""
+"""What a forward keeps of each chunk, for its backward: four times the size of `v` in all."""
 
 from typing import NamedTuple
 
@@ -22,10 +22,11 @@ class Chunks(NamedTuple):
     states: Buffer  # as in `Kept`
     scores: Buffer  # [chunks, H, CHUNK, CHUNK]
     inverses: Buffer  # None for GLA
+    gates: Buffer  # [chunks, H, CHUNK, K], `stretched`: activating them again would hold up the backward
     finest: Buffer  # [chunks, H]
 
 
-NOTHING = Chunks(states=None, scores=None, inverses=None, finest=None)
+NOTHING = Chunks(states=None, scores=None, inverses=None, gates=None, finest=None)
 
 
 def empty_chunks(call: Call, erases: bool) -> Chunks:
@@ -34,21 +35,19 @@ def empty_chunks(call: Call, erases: bool) -> Chunks:
         states=call.to_save(count * call.K * call.V, torch.bfloat16),
         scores=call.to_save(count * CHUNK.value**2, torch.bfloat16),
         inverses=call.to_save(count * CHUNK.value**2, torch.float16) if erases else None,
+        gates=call.to_save(count * CHUNK.value * call.K, torch.float16),
         finest=call.to_save(count, torch.int32),
     )
 
 
 @jit
-def kept_square(squares: tl.tensor, owned: Owned, n: tl.tensor) -> tl.tensor:
-    i = gl.arange(0, CHUNK, gl.SliceLayout(1, whole_rows(CHUNK)))[:, None]
-    j = gl.arange(0, CHUNK, gl.SliceLayout(0, whole_rows(CHUNK)))[None, :]
-    return squares + kept_index(owned, n, 1) * (CHUNK * CHUNK) + (i * CHUNK + j)
+def kept_tile(tiles: tl.tensor, owned: Owned, n: tl.tensor, WIDTH: gl.constexpr) -> tl.tensor:
+    i = gl.arange(0, CHUNK, gl.SliceLayout(1, whole_rows(WIDTH)))[:, None]
+    j = gl.arange(0, WIDTH, gl.SliceLayout(0, whole_rows(WIDTH)))[None, :]
+    return tiles + kept_index(owned, n, 1) * (CHUNK * WIDTH) + (i * WIDTH + j)
 
 
 @jit
-def expect_squares(kept: Chunks, owned: Owned, n: tl.tensor) -> None:
-    rows = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [4], [0]))
-    lines = (kept_index(owned, n, 1) * CHUNK + rows) * CHUNK
-    prefetch(kept.scores + lines)
-    if kept.inverses is not None:
-        prefetch(kept.inverses + lines)
+def expect_tile(tiles: tl.tensor, owned: Owned, n: tl.tensor, WIDTH: gl.constexpr) -> None:
+    lines = gl.arange(0, WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
+    prefetch(tiles + kept_index(owned, n, 1) * (CHUNK * WIDTH) + CHUNK * lines)

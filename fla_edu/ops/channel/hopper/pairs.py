@@ -12,7 +12,6 @@ from fla_edu.ops.channel.hopper.shapes import (
     WIDE,
 )
 from fla_edu.ops.channel.hopper.spans import TOP, between, minus, span, taken, tokens
-from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.channel.tables import FROM_START, TO_END
 from fla_edu.ops.engine.hopper.machine import CHUNK, finish, finish_with, publish, start, transposed, wide
 from fla_edu.runtime.gluon import Shared, barrier, gl, jit
@@ -41,23 +40,29 @@ def weighed(x: Shared, factor: tl.tensor) -> tl.tensor:
 
 
 @jit
+def minus_beta(betas: Shared) -> tl.tensor:
+    return minus(betas.load(gl.SliceLayout(1, SQUARE)))[:, None]
+
+
+@jit
 def pairs(
-    q: Shared, k: Shared, g: Shared, betas: Shared, decayed: Decayed, scale: tl.tensor, READS: gl.constexpr,
-    ERASES: gl.constexpr,
+    q: Shared, k: Shared, g: Shared, betas: Shared, finest: tl.tensor, decayed: Decayed, scale: tl.tensor,
+    READS: gl.constexpr, ERASES: gl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scores if it `READS` and `-A` if it `ERASES`, in 16 bits; and the finest level that they needed."""
+    """The scores if it `READS` and `-A` if it `ERASES`, in 16 bits; and the gates' sums from the chunk's start.
+
+    A factor that overflows meets only pairs that its level does not take, so none is clamped.
+    """
     scores = gl.full([CHUNK, CHUNK], 0.0, gl.bfloat16, SQUARE)
     minus_A = gl.full([CHUNK, CHUNK], 0.0, gl.float16, SQUARE)
     if READS:
         own = start(q, transposed(k), SQUARE)
-    level, d = tl.cast(TOP, gl.int32), sums(TOP, g)
+    d = sums(TOP, g)
     if READS:  # each query's own key has not decayed
         scores = between((scale * finish(own)).to(gl.bfloat16), tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
-    if ERASES:
-        minus_beta = minus(betas.load(gl.SliceLayout(1, SQUARE)))[:, None]
 
     # On a coarse level a token is only the later of its pairs, or only the earlier. So it needs only one factor.
-    while (gl.max(gl.abs(d)) > REACH) & (level > 0):
+    for level in tl.range(TOP, finest, -1, disable_licm=True):
         factor = gl.exp2(minus(gl.abs(d)))
         barrier()
         decayed.writers.store(weighed(k, factor))
@@ -72,37 +77,38 @@ def pairs(
         if READS:
             scores += taken((scale * finish(qk)).to(gl.bfloat16), level, False, SQUARE)
         if ERASES:
-            minus_A += taken((minus_beta * finish(kk)).to(gl.float16), level, False, SQUARE)
-        level -= 1
+            minus_A += taken((minus_beta(betas) * finish(kk)).to(gl.float16), level, False, SQUARE)
 
-    later, earlier = gl.exp2(gl.minimum(d, REACH)), gl.exp2(gl.minimum(minus(d), REACH))  # as `levels.factors`
     barrier()
-    decayed.writers.store(weighed(k, earlier))
+    decayed.writers.store(weighed(k, gl.exp2(minus(d))))
     if READS:
-        decayed.readers.store(weighed(q, later))
+        decayed.readers.store(weighed(q, gl.exp2(d)))
     if ERASES:
-        decayed.guessers.store(weighed(k, later))
+        decayed.guessers.store(weighed(k, gl.exp2(d)))
     publish()
     if READS:
         qk = start(decayed.readers, transposed(decayed.writers), SQUARE)
     if ERASES:
         kk = start(decayed.guessers, transposed(decayed.writers), SQUARE)
-        minus_A += taken((minus_beta * finish(kk)).to(gl.float16), level, True, SQUARE)
+    d = sums(FROM_START, g)
     if READS:
-        scores += taken((scale * finish(qk)).to(gl.bfloat16), level, True, SQUARE)
-    return scores, minus_A, level
+        scores += taken((scale * finish(qk)).to(gl.bfloat16), finest, True, SQUARE)
+    if ERASES:
+        minus_A += taken((minus_beta(betas) * finish(kk)).to(gl.float16), finest, True, SQUARE)
+    return scores, minus_A, d
 
 
 @jit
 def decay(
-    q: Shared, k: Shared, g: Shared, decayed: Decayed, scale: tl.tensor, READS: gl.constexpr, ERASES: gl.constexpr
+    q: Shared, k: Shared, g: Shared, from_start: tl.tensor, decayed: Decayed, scale: tl.tensor, READS: gl.constexpr,
+    ERASES: gl.constexpr,
 ) -> None:
-    """Fill `decayed` for the scan. All warps must have finished the products of `pairs`."""
-    if READS or ERASES:
-        from_start = gl.exp2(sums(FROM_START, g))
+    """Fill `decayed` for the scan. All warps must have finished the products that read it."""
+    left = span(TO_END, SPAN)
+    to_end = start(left, g, WIDE)
     if READS:
         decayed.readers.store(weighed(q, scale * from_start))
     if ERASES:
         decayed.guessers.store(weighed(k, minus(from_start)))
-    decayed.writers.store(weighed(k, gl.exp2(sums(TO_END, g))))
+    decayed.writers.store(weighed(k, gl.exp2(finish_with(to_end, left))))
     publish()

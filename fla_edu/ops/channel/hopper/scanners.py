@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.channel.hopper.gates import Gates, betas_of
+from fla_edu.ops.channel.hopper.gates import Gates, betas_of, finest_of
 from fla_edu.ops.channel.hopper.kept import Chunks
 from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighed
+from fla_edu.ops.channel.hopper.probes import PROBE, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, taken
 from fla_edu.ops.channel.levels import REACH
-from fla_edu.ops.channel.tables import FROM_START, TO_END
+from fla_edu.ops.channel.tables import TO_END
 from fla_edu.ops.engine.hopper.copies import Owned
 from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
     finish,
     finish_with,
     operand,
@@ -47,8 +49,8 @@ class Rings(NamedTuple):
 
 @jit
 def scanner(
-    rings: Rings, gates: Gates, decayed: Decayed, ends: Ends, kept: Chunks, owned: Owned, scale: tl.tensor,
-    ERASES: gl.constexpr,
+    rings: Rings, gates: Gates, decayed: Decayed, ends: Ends, kept: Chunks, forgets: tl.tensor, kind: tl.tensor,
+    owned: Owned, scale: tl.tensor, ERASES: gl.constexpr,
 ) -> None:
     READS: gl.constexpr = not ends.SUMMARISE
     stateT = entering(ends, owned, WIDTH, WIDTH)
@@ -57,14 +59,15 @@ def scanner(
         wait_for(rings.loaded, n)
 
         # 1, 2. The scores, `-A` for the mover, and the decays.
+        betas, d = stage_of(gates.betas, n), gl.full([CHUNK, WIDTH], 0.0, gl.float32, WIDE)
         if READS or ERASES:
-            scores, minus_A, finest = pairs(q, k, g, stage_of(gates.betas, n), decayed, scale, READS, ERASES)
+            scores, minus_A, d = pairs(q, k, g, betas, finest_of(gates, n), decayed, scale, READS, ERASES)
         if ERASES:
             stage_of(rings.inverses, n).store(minus_A)
         if READS:
             stage_of(rings.scores, n).store(scores)
         send(rings.paired, n)
-        decay(q, k, g, decayed, scale, READS, ERASES)
+        decay(q, k, g, gl.exp2(d), decayed, scale, READS, ERASES)
         send(rings.decayed, n)
 
         # 3, 4. The keys and the queries read the entering state.
@@ -76,7 +79,6 @@ def scanner(
         if kept.states is not None:
             states = Kept(states=kept.states, units=None)
             gl.store(kept_state(states, kept_index(owned, n, 1), WIDTH, STATE), stateT.to(gl.bfloat16))
-            gl.store(kept.finest + kept_index(owned, n, 1), finest)
         if READS:
             oT = finish_with(oT, rounded)
 
@@ -100,6 +102,9 @@ def scanner(
         stateT = finish_with(leaving, written)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)
+    if forgets is not None:
+        if kind == PROBE:
+            note_whether_it_forgets(forgets, owned, stateT)
 
 
 @jit
@@ -130,7 +135,7 @@ def mirrored_scanner(
         wait_for(rings.loaded, n)
 
         # 2. `-A`, for the mover.
-        _, minus_A, finest = pairs(asking, k, g, stage_of(gates.betas, n), decayed, scale, False, True)
+        _, minus_A, d = pairs(asking, k, g, stage_of(gates.betas, n), finest_of(gates, n), decayed, scale, False, True)
         stage_of(rings.inverses, n).store(minus_A)
         send(rings.paired, n)
 
@@ -138,12 +143,12 @@ def mirrored_scanner(
         decayed.both.store(stateT.to(gl.bfloat16))
         publish()
         o = start(asking, decayed.both, WIDE)
-        from_start = gl.exp2(sums(FROM_START, g))
+        from_start = gl.exp2(d)
         o = finish(o) * from_start
 
         # 1, 3. The decays, and the updates.
         barrier()
-        decayed.guessers.store(weighed(k, minus(from_start)))
+        decayed.guessers.store(weighed(k, minus(from_start)))  # `decay` would overlap these, and spill `o`
         decayed.writers.store(weighed(k, gl.exp2(sums(TO_END, g))))
         publish()
         rounded = operand(stateT, gl.bfloat16, TILE)
@@ -161,7 +166,7 @@ def mirrored_scanner(
         scores = finish(scores, 1)
         own.store(gl.sum(gl.where(i == j, scores, 0.0), 1))
         stateT = finish(leaving)
-        o = recall(o, scores.to(gl.bfloat16), k, g, stage_of(rings.scores, n), decayed.guessers, finest)
+        o = recall(o, scores.to(gl.bfloat16), k, g, stage_of(rings.scores, n), decayed.guessers, finest_of(gates, n))
         v.store((scale * (o + own.load(gl.SliceLayout(1, WIDE))[:, None] * wide(k.load(WIDE)))).to(gl.bfloat16))
         send(rings.decayed, n)
         send(rings.done, n)

@@ -23,7 +23,7 @@ def between(x: tl.tensor, first: tl.tensor, last: tl.tensor, LAYOUT: gl.constexp
     return gl.inline_asm_elementwise(
         "{ .reg .b32 a, b; set.le.u32.f16x2 a, $2, $3; set.lt.u32.f16x2 b, $3, $4; lop3.b32 $0, $1, a, b, 128; }",
         "=r,r,r,r,r", [x, (first - own).to(gl.float16), (j & ~6).to(gl.float16), (last - own).to(gl.float16)], x.dtype,
-        is_pure=True, pack=2,
+        is_pure=False, pack=2,  # or the compiler would make whole squares before a loop, and spill them
     )
 
 

@@ -63,7 +63,7 @@ def rows_of(owned: Owned, n: tl.tensor, LAYOUT: gl.constexpr) -> Rows:
 
 @jit
 def band(
-    x: Head, owned: Owned, n: tl.tensor, FIRST: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+    x: Head, owned: Owned, n: tl.tensor, first: tl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to some rows of chunk `n` of `x`, and which of those exist.
 
@@ -73,7 +73,7 @@ def band(
     APART: gl.constexpr = 256 * gl.num_warps() // WIDTH
     t = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    own, later = t & (APART - 1), FIRST + (t & -APART)
+    own, later = t & (APART - 1), first + (t & -APART)
     pointers = x.first + (start_of(owned, n) + own) * x.stride + columns
     return pointers + later * x.stride, later < size_of(owned, n) - own
 
