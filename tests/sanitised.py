@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import draw, everything, packing, running_on, segments_of
+from support import draw, everything, packing, running_on, segments_of, with_stronger_gates
 
 from fla_edu.contract import compare, prefill
 from fla_edu.contract.catalogue import OPERATORS
@@ -24,20 +24,28 @@ def stray_kernel(x):
     tl.store(x + tl.arange(0, 16), 0.0)
 
 
+def on_hopper(name, dtype, how):
+    """A packed row that is split, or else one binary of each kernel. Oja's backward is KDA's, with a second forward."""
+    op = OPERATORS[name]
+    shape = Shape(1, 600, 1, 128, 128, offsets=(0, 1, 1, 70, 590)) if how == "packed" else Shape(1, 330, 1, 128, 128)
+    x = draw(op, shape, getattr(torch, dtype))
+    if op.per_channel:
+        x = with_stronger_gates(op, x, 60)  # for several levels
+    if how == "packed":
+        with segments_of(256):
+            everything(op, x, "triton", **packing(op, shape))
+    elif op.mirrored:
+        op(x, backend="triton")
+    else:
+        compare.with_gradients(lambda x: op(x, backend="triton"), x)
+
+
 def run(name):
     if name == "stray":
         stray_kernel[(1,)](torch.empty(15, device="cuda"))
         return
-    if name == "hopper":
-        op, shape = OPERATORS["gated_delta_raw"], Shape(1, 600, 1, 128, 128, offsets=(0, 1, 1, 70, 590))
-        for dtype in torch.bfloat16, torch.float16:
-            with segments_of(256):
-                everything(op, draw(op, shape, dtype), "triton", **packing(op, shape))
-        return
-    if name.startswith("torch."):  # one binary of each of Hopper's kernels, in that dtype
-        op, shape = OPERATORS["gated_delta_raw"], Shape(1, 330, 1, 128, 128)
-        x = draw(op, shape, getattr(torch, name.removeprefix("torch.")))
-        compare.with_gradients(lambda x: op(x, backend="triton"), x)
+    if "," in name:
+        on_hopper(*name.split(","))
         return
     op = OPERATORS[name]
     with running_on("triton"):

@@ -18,10 +18,12 @@ from fla_edu.ops.common import torch_loop
 from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path import butterfly, decoding
 from fla_edu.runtime import hardware, launch
+from fla_edu.runtime.interpreter import teams
 from fla_edu.teach.checker import poisoned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HOPPER = "hopper_forward_kernel"
+HOPPER, BY_CHANNEL = "hopper_forward_kernel", "channel_forward_kernel"
+ON_HOPPER = {"scan_kernel": HOPPER, "channel_prepare_kernel": BY_CHANNEL}  # in place of a portable kernel
 SMALL = inputs.Shape(B=1, T=70, H=2, K=16, V=16)  # a whole chunk and a ragged one
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -30,11 +32,11 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.
 
 
 def operators(wanted=lambda op: True):
-    """Where Hopper's own kernels run, a delta rule has two rows. `conftest.py` keeps the first portable."""
+    """Where Hopper's own kernels run, a rule that has them has two rows. `conftest.py` keeps the first portable."""
     rows = {name: op for name, op in OPERATORS.items() if wanted(op)}
     if not choice.untested(torch.device(DEVICE)):
-        delta = {name: op for name, op in rows.items() if op.kernel == "scan_kernel"}
-        rows |= {f"{name}-hopper": replace(op, kernel=HOPPER) for name, op in delta.items()}
+        twice = {name: op for name, op in rows.items() if op.kernel in ON_HOPPER}
+        rows |= {f"{name}-hopper": replace(op, kernel=ON_HOPPER[op.kernel]) for name, op in twice.items()}
     return pytest.mark.parametrize("op", [pytest.param(op, id=name) for name, op in rows.items()])
 
 
@@ -56,6 +58,8 @@ def fit(op, shape):
     if op.kernel == HOPPER:
         K = 128 if shape.K > 64 or shape.K == 16 else 64
         shape = shape._replace(K=K, V=K * (1 + (shape.V > shape.K)))
+    if op.kernel == BY_CHANNEL:
+        shape = shape._replace(K=128, V=128)
     side = "V" if op.mirrored else "K"
     if (op.erases or op.per_channel) and getattr(shape, side) == 16:  # shorter keys do not get the bfloat16 tiles
         shape = shape._replace(**{side: 32})
@@ -97,6 +101,23 @@ def recording():
 
     with mock.patch.object(launch, "run", record):
         yield launches
+
+
+def admitted():
+    """A context in which Hopper's own kernels are taken anywhere, and so are interpreted without such a GPU."""
+    return mock.patch.object(choice, "untested", lambda device: "")
+
+
+@contextlib.contextmanager
+def in_teams(kernels, last_first=False):
+    """The same, and proves that those `kernels` ran. `last_first` reverses the order of the interpreted teams."""
+    token = teams.last_first.set(last_first)
+    try:
+        with admitted(), recording() as launches:
+            yield launches
+    finally:
+        teams.last_first.reset(token)
+    assert kernels <= {name for name, programs, _ in launches if programs}
 
 
 @contextlib.contextmanager

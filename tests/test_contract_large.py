@@ -7,6 +7,7 @@ import sanitised
 import shipped
 import torch
 from support import (
+    BY_CHANNEL,
     DEVICE,
     HOPPER,
     assert_close,
@@ -152,6 +153,15 @@ def test_memcheck_sees_a_store_one_past_the_end():
 
 @distinct
 def test_more_than_65535_heads(op):
+    if op.kernel == BY_CHANNEL:  # the definition's states would not fit, so the last rows are compared with themselves
+        x = draw(op, Shape(33000, 3, 2, 128, 128), state=False)
+        last = {name: t if t.ndim == 1 else t[-2:] for name, t in x.items()}
+        got, want = (
+            compare.with_gradients(lambda x: op(x, backend="triton", output_final_state=False), y, {"o": y["v"]})
+            for y in (x, last)
+        )
+        assert_same(*({name: t[-2:] for name, t in y.items() if t.ndim > 1} for y in (got, want)))
+        return
     size = 64 if op.kernel == HOPPER else 16  # the least that it takes: the definition's states fill the card
     check(op, draw(op, Shape(33000, 3, 2, size, size)), "triton")
 

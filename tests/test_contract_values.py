@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import (
     DEVICE,
-    HOPPER,
+    ON_HOPPER,
     SMALL,
     assert_close,
     backends,
@@ -111,7 +111,7 @@ def test_split_sequences(op, dtype, short_segments):
     kernels = check(op, draw(op, SMALL._replace(T=200, B=2 if op.extras and not op.erases else 1), dtype), "triton")
     summary = "quotient_summarise_kernel" if divides(op, dtype) else "decay_summarise_kernel"
     assert op.kernel != "decay_scan_kernel" or {summary, "decay_combine_kernel"} <= kernels
-    summary = op.kernel if op.kernel == HOPPER else "summarise_kernel"
+    summary = op.kernel if op.kernel in ON_HOPPER.values() else "summarise_kernel"
     assert ({summary, "combine_kernel"} <= kernels) == (op.erases or op.per_channel)
     assert ({"moments_kernel", "prefix_kernel"} <= kernels) == (op.taylor and op.entry != "parallel_based")
 

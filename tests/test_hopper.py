@@ -1,30 +1,28 @@
 """Hopper's kernels for the delta rules. They run compiled on such a GPU, and interpreted anywhere else."""
 
-import bisect
-import contextlib
 import functools
 import math
 import os
-import re
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
-import sanitised
 import torch
-from descriptors import INSTRUCTION, disassemble, suspects
+from descriptors import disassemble, suspects
 from offline import compiling, names_binaries, needed
 from support import (
     DEVICE,
     HOPPER,
     TOLERANCE,
+    admitted,
     assert_close,
     assert_same,
     assert_within,
     check,
     draw,
     everything,
+    in_teams,
     packing,
     recording,
     running_on,
@@ -38,8 +36,8 @@ from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.delta.hopper import backward, forward, gradients, mover, solver
-from fla_edu.ops.engine.hopper import choice, machine
-from fla_edu.runtime import hardware, launch, occupancy, replay
+from fla_edu.ops.engine.hopper import machine
+from fla_edu.runtime import hardware, occupancy, replay
 from fla_edu.runtime.gluon import gl, mbarrier, tma_load
 from fla_edu.runtime.interpreter import interpreting, teams
 
@@ -53,19 +51,7 @@ on_the_model = pytest.mark.skipif(DEVICE == "cuda", reason="it is about the mode
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
-def admitted():
-    return mock.patch.object(choice, "untested", lambda device: "")
-
-
-@contextlib.contextmanager
-def on_hopper(last_first=False):
-    token = teams.last_first.set(last_first)
-    try:
-        with admitted(), recording() as launches:
-            yield
-    finally:
-        teams.last_first.reset(token)
-    assert OURS <= {name for name, programs, _ in launches if programs}
+on_hopper = functools.partial(in_teams, OURS)
 
 
 def large(*case):
@@ -106,8 +92,9 @@ def test_states_pass_through_whole_segments(offsets):
 @pytest.mark.parametrize("gate", [0, -30, -math.inf])
 @sixteen_bits
 def test_extreme_gates_and_steps(gate, dtype):
-    """An initial state that never decays would make `dg` one number, which is among the documented limits."""
-    x = draw(GATED, SHORT, dtype, state=gate != 0)
+    """A gradient that is one number is among the documented limits. An initial state that never decays would make `dg`
+    one, and with a single head, a state that lasts for one token would make `dbeta` one."""
+    x = draw(GATED, SHORT._replace(H=8 if DEVICE == "cuda" else 1), dtype, state=gate != 0)
     x["g"][:, slice(5, None, 20) if gate == -math.inf else slice(None)] = gate
     x["beta"][:, ::3], x["beta"][:, 1::9], x["beta"][:, 2::9] = 0, 1e-20, 2
     with on_hopper():
@@ -214,39 +201,6 @@ def test_it_is_repeatable_under_load(dtype):
             with torch.cuda.stream(beside):
                 busy.mul_(1)
             assert_same(everything(RAW, x, "triton", **packing(RAW, shape)), first)
-
-
-@pytest.mark.gpu
-def test_memcheck():
-    with on_hopper():
-        sanitised.run("hopper")  # compiling is quicker here than under the sanitizer
-    done = sanitised.under("memcheck", "hopper")
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr
-
-
-@pytest.mark.gpu
-@sixteen_bits
-def test_racecheck_finds_nothing_inside_a_team(dtype):
-    """It reports every access that follows a signal, if one thread gave that for a whole team, as Gluon's do. Those
-    between teams are the interpreter's to check; it in turn takes each team for one thread."""
-    name, binaries, compile_one = str(dtype), {}, launch.find_or_compile
-
-    def noted(*arguments, **options):
-        binary = compile_one(*arguments, **options)
-        binaries[binary.name] = binary
-        return binary
-
-    with on_hopper(), mock.patch.object(launch, "find_or_compile", noted), mock.patch.object(replay, "MOST", 0):
-        sanitised.run(name)
-    code = {kernel: INSTRUCTION.findall(disassemble(binaries[kernel])) for kernel in OURS}
-    starts = {kernel: [int(at, 16) for at, _, what, _ in code[kernel] if "MAXREG" in what] for kernel in OURS}
-    report = sanitised.under("racecheck", name).stdout
-    assert "RACECHECK SUMMARY" in report, report[:3000]
-    for race in report.split("Race reported between")[1:]:
-        first, *others = ((kernel, int(at, 16)) for kernel, at in re.findall(r"access at (\w+)\+0x(\w+)", race))
-        assert first[0] in OURS, race
-        team = functools.partial(bisect.bisect, starts[first[0]])  # each team's code begins by setting its registers
-        assert team(first[1]) not in {team(at) for _, at in others}, race
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Options(NamedTuple):
 class Saved(NamedTuple):
     """The portable kernels save the members of `Cuts`, and the inverses, which are half the size of `q`. The rest of
     `Prepared` is up to 3.5 times that size, so their backward prepares it again. Hopper's save the `Cuts` and
-    their `Chunks`."""
+    their `KeptChunks`."""
 
     carries: Tensor
     transitions: Tensor

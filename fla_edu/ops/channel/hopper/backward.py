@@ -1,16 +1,16 @@
 """The backward pass as one kernel, from the last chunk to the first. The numbered steps are those of `naive.py`.
 
-    mover    | g, S, v, do 0 | q, k 0 | g 1 |           | dv 0; S, v, do 1 |        | q, k 1 | g 2 |
-                             \\ fetched \\ loaded         / used                      / done
-    scanner                  |       scan 0, u 0        |    dq 0    |     dk 0     | dg 0 | scan 1, u 1 | ...
+    mover    | g, S, v, do 0 | q, k 0 | g 1 |    | dq, dv 0; S, v, do 1 | q, k 1 | dk, dbeta 0; g 2 |
+                             \\ fetched \\ loaded / used                  / done
+    scanner                  | scan 0, u 0 | dq 0 |         dk 0         | dg 0 | scan 1, u 1 | dq 1 | ...
 
-The forward saved the state before each chunk, the scores and the inverse, so there is no solver. Shared memory has room
-for one chunk, and for the next one's gates. The scanner does all that needs `S`, `dv` and `do` early, and the next ones
-arrive while it goes through the levels.
+The forward kept the state before each chunk, its gates, its scores and its inverse, so there is no solver. Shared
+memory has room for one chunk, and for the next one's gates. The scanner does all that needs `S`, `dv` and `do` first,
+and the next ones arrive while it finds `dk`.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -19,7 +19,7 @@ from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.forward import forward_pass
 from fla_edu.ops.channel.hopper.gates import Gates, bring_betas, expect_gates
 from fla_edu.ops.channel.hopper.gradients import (
-    Room,
+    Workroom,
     as_a_writer,
     as_readers,
     columns,
@@ -28,7 +28,7 @@ from fla_edu.ops.channel.hopper.gradients import (
     scan_back,
     to_end_of,
 )
-from fla_edu.ops.channel.hopper.kept import Chunks, expect_tile, kept_tile
+from fla_edu.ops.channel.hopper.kept import KeptChunks, expect_tile, kept_tile
 from fla_edu.ops.channel.hopper.raw import raw_gradient
 from fla_edu.ops.channel.hopper.rows import deliver_bits, deliver_dbeta, normalise, through_the_norm
 from fla_edu.ops.channel.hopper.shapes import (
@@ -81,12 +81,12 @@ from fla_edu.runtime.replay import replayed
 
 
 class Outputs(NamedTuple):
-    """Room for the gradients, by the kernels' names."""
+    """Workroom for the gradients, by the kernels' names."""
 
-    dq: View | None  # Oja's rule has no use for it
-    dk: View
-    dv: View
-    dg: View
+    dq: Any  # these four are each a `View`. Oja's rule has no use for the first
+    dk: Any
+    dv: Any
+    dg: Any
     dbeta: Buffer
     guesses: Buffer  # [chunks, H, CHUNK]: the paths that end in each guess, on their way from the scanner to the mover
     dparameters: Buffer
@@ -99,29 +99,36 @@ SUMMARY = Outputs(
 
 
 @jit
-def expect_all(x: Sides, kept: Chunks, owned: Owned, n: tl.tensor, GRADIENTS: gl.constexpr) -> None:
-    """Have chunk `n` brought to the L2 cache."""
+def expect_values(x: Sides, kept: KeptChunks, owned: Owned, n: tl.tensor, GRADIENTS: gl.constexpr) -> None:
+    """The programs fill the L2 cache about once in a turn, so nothing is asked for a whole turn ahead."""
     expect(keys_of(x.do, owned), owned, n, WIDTH)
-    expect(keys_of(x.k, owned), owned, n, WIDTH)
-    expect(keys_of(x.q, owned), owned, n, WIDTH)
-    expect_tile(kept.gates, owned, n, WIDTH)
-    expect_tile(kept.scores, owned, n, CHUNK)
-    if x.ERASES:
-        expect_tile(kept.inverses, owned, n, CHUNK)
     if GRADIENTS:
         expect(keys_of(x.v, owned), owned, n, WIDTH)
         expect_state(Kept(states=kept.states, units=None), kept_index(owned, n, 1), WIDTH)
 
 
 @jit
+def expect_keys(x: Sides, kept: KeptChunks, owned: Owned, n: tl.tensor) -> None:
+    expect(keys_of(x.k, owned), owned, n, WIDTH)
+    expect(keys_of(x.q, owned), owned, n, WIDTH)
+    expect_tile(kept.scores, owned, n, CHUNK)
+    if x.ERASES:
+        expect_tile(kept.inverses, owned, n, CHUNK)
+
+
+@jit
 def mover(
-    x: Sides, kept: Chunks, out: Outputs, room: Room, gates: Gates, owned: Owned, T: tl.tensor, how: settings.How
+    x: Sides, kept: KeptChunks, out: Outputs, room: Workroom, gates: Gates, owned: Owned, T: tl.tensor,
+    how: settings.How,
 ) -> None:
     """In each turn it sees the last turn's chunk out, and brings this turn's."""
     for turn in tl.range(owned.chunks + 1, disable_licm=True):
         n = owned.chunks - 1 - turn
         if n >= 0:
             async_load(stage_of(gates.g, turn), kept_tile(kept.gates, owned, n, WIDTH))
+            expect_values(x, kept, owned, n, out.WANTED)
+            if not out.WANTED:  # such a turn is short
+                expect_keys(x, kept, owned, n)
             bring_betas(x, gates, owned, n, turn)
         if turn > 0:
             wait_for(room.used, turn - 1)
@@ -136,6 +143,7 @@ def mover(
             if out.WANTED:
                 fetch(room.v, keys_of(x.v, owned), owned, n, how.ALIGNED)
                 fetch_state(room.stateT, Kept(states=kept.states, units=None), kept_index(owned, n, 1))
+                expect_keys(x, kept, owned, n)
             land()
             send(room.fetched, turn)
         if turn > 0:
@@ -148,21 +156,23 @@ def mover(
                 async_load(room.inverse, kept_tile(kept.inverses, owned, n, CHUNK))
             land()
             if how.NORMALISE:
-                normalise(room.k)
-                normalise(room.q)
+                normalise(room.k, 32)
+                normalise(room.q, 32)
             send(room.loaded, turn)
 
         # What nobody waits for.
-        if out.WANTED:
-            if turn > 0:
-                deliver_bits(stage_of(gates.g, turn - 1), out.dk, owned, n + 1)
-                if how.NORMALISE:
-                    through_the_norm(x.q, out.dq, owned, n + 1)
-                    through_the_norm(x.k, out.dk, owned, n + 1)
-                if x.ERASES:
-                    deliver_dbeta(x, out.dv, out.guesses, out.dbeta, owned, n + 1, T)
-        if n > 0:
-            expect_all(x, kept, owned, n - 1, out.WANTED)
+        if out.WANTED and turn > 0:
+            if how.NORMALISE:
+                expect(keys_of(x.q, owned), owned, n + 1, WIDTH)
+                expect(keys_of(x.k, owned), owned, n + 1, WIDTH)
+            if x.ERASES:
+                expect(keys_of(x.v, owned), owned, n + 1, WIDTH)
+            deliver_bits(stage_of(gates.g, turn - 1), out.dk, owned, n + 1)
+            if how.NORMALISE:
+                through_the_norm(x.q, out.dq, owned, n + 1)
+                through_the_norm(x.k, out.dk, owned, n + 1)
+            if x.ERASES:
+                deliver_dbeta(x, out.dv, out.guesses, out.dbeta, owned, n + 1, T)
 
 
 @jit
@@ -186,7 +196,7 @@ def pointers_to(x: View, owned: Owned, n: tl.tensor, t: tl.tensor, keys: tl.tens
 
 @jit
 def gradients(
-    x: Sides, out: Outputs, room: Room, gates: Gates, passing: tl.tensor, finest: tl.tensor, owned: Owned,
+    x: Sides, out: Outputs, room: Workroom, gates: Gates, passing: tl.tensor, finest: tl.tensor, owned: Owned,
     turn: tl.tensor, scale: tl.tensor,
 ) -> None:
     """Steps 5, 7 and 8, once `scan_back` has found `u` and `dv`."""
@@ -238,7 +248,7 @@ def gradients(
 
 @jit
 def scanner(
-    x: Sides, kept: Chunks, out: Outputs, room: Room, gates: Gates, ends: Ends, owned: Owned, scale: tl.tensor
+    x: Sides, kept: KeptChunks, out: Outputs, room: Workroom, gates: Gates, ends: Ends, owned: Owned, scale: tl.tensor
 ) -> None:
     """The state's gradient is not transposed: the decayed queries and keys are then left operands."""
     room.to_end.store(span(TO_END, SQUARE))
@@ -258,14 +268,14 @@ def scanner(
 
 @jit(do_not_specialize=VARYING)
 def channel_backward_kernel(
-    x: Sides, ends: Ends, kept: Chunks, out: Outputs, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
+    x: Sides, ends: Ends, kept: KeptChunks, out: Outputs, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor, H: tl.tensor, teams: Teams,
     how: settings.How,
 ) -> None:
     """Every gradient of a piece. The grid is (piece, head). Lessons 09 and 20."""
     owned, needed = own(1, ends, order, cu_seqlens, T, N, segments, length, H)
     if needed:
-        room = Room(
+        room = Workroom(
             stateT=gl.allocate_shared_memory(gl.bfloat16, [WIDTH, WIDTH], in_lines(WIDTH)), v=wide_tile(),
             do=wide_tile(), fetched=signals(1), used=signals(1),
             q=wide_tile(), k=wide_tile(), scores=square_tile(gl.bfloat16), inverse=square_tile(gl.float16),
@@ -294,7 +304,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
             call, plan, parts, how, options.scale, initial=oriented(x.initial, options), keeps=True, want_final=False,
             cuts=Cuts(carries=saved.carries, transitions=saved.transitions),
         )
-    kept = Chunks(**{name: getattr(saved, name) for name in Chunks._fields})
+    kept = KeptChunks(**{name: getattr(saved, name) for name in KeptChunks._fields})
 
     def run(programs: int, ends: Ends, out: Outputs = SUMMARY) -> None:
         launch(

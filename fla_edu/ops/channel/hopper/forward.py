@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates
-from fla_edu.ops.channel.hopper.kept import NOTHING, Chunks, empty_chunks, kept_tile
+from fla_edu.ops.channel.hopper.kept import NOTHING, KeptChunks, empty_kept, kept_tile
 from fla_edu.ops.channel.hopper.pairs import Decayed
 from fla_edu.ops.channel.hopper.probes import AFTER_A_PROBE, PLAIN, PROBE, WORTH_A_PROBE, share
 from fla_edu.ops.channel.hopper.rows import normalise
@@ -66,15 +66,18 @@ def invert(tile: Shared) -> None:
 
 
 @jit
-def mover(x: Sides, o: View, kept: Chunks, rings: Rings, gates: Gates, owned: Owned, how: settings.How) -> None:
+def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned: Owned, how: settings.How) -> None:
     """In each turn it solves chunk `n`, sees it out, and brings the next but one in its place."""
     k, v = keys_of(x.k, owned), keys_of(x.v, owned)
     for n in tl.range(-2, owned.chunks, disable_licm=True):
+        if x.ERASES and n >= 0:
+            wait_for(rings.paired, n)
+            invert(stage_of(rings.inverses, n))
+            send(rings.solved, n)
+        land()
+        if (n >= -1) & (n + 1 < owned.chunks):
+            send(rings.loaded, n + 1)
         if n >= 0:
-            if x.ERASES:
-                wait_for(rings.paired, n)
-                invert(stage_of(rings.inverses, n))
-                send(rings.solved, n)
             wait_for(rings.decayed, n)
         if n + 2 < owned.chunks:
             fetch(stage_of(rings.k, n + 2), k, owned, n + 2, how.ALIGNED)
@@ -84,9 +87,9 @@ def mover(x: Sides, o: View, kept: Chunks, rings: Rings, gates: Gates, owned: Ow
             bring_gates(x, gates, kept, owned, n + 2)
             if how.NORMALISE:
                 land()
-                normalise(stage_of(rings.k, n + 2))
+                normalise(stage_of(rings.k, n + 2), CHUNK)
                 if o is not None:
-                    normalise(stage_of(rings.q, n + 2))
+                    normalise(stage_of(rings.q, n + 2), CHUNK)
         if n + 3 < owned.chunks:
             expect_gates(x, owned, n + 3)
             if how.NORMALISE:
@@ -103,13 +106,11 @@ def mover(x: Sides, o: View, kept: Chunks, rings: Rings, gates: Gates, owned: Ow
                 gl.store(kept_tile(kept.inverses, owned, n, CHUNK), X)
         if n + 2 < owned.chunks:
             fetch(stage_of(rings.v, n + 2), v, owned, n + 2, how.ALIGNED, owned.tile == 0)
-            land()
-            send(rings.loaded, n + 2)
 
 
 @jit(do_not_specialize=[*VARYING, "kind"])
 def channel_forward_kernel(
-    x: Sides, ends: Ends, o: View, kept: Chunks, forgets: tl.tensor, kind: tl.tensor, scale: tl.tensor,
+    x: Sides, ends: Ends, o: View, kept: KeptChunks, forgets: tl.tensor, kind: tl.tensor, scale: tl.tensor,
     order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, length: tl.tensor,
     H: tl.tensor, teams: Teams, how: settings.How,
 ) -> None:
@@ -156,7 +157,7 @@ def forward_pass(
     """By the kernels' names. Oja's backward begins with this too, and has its `cuts` already."""
 
     def run(
-        programs: int, ends: Ends, o: Tensor | None = None, kept: Chunks = NOTHING, forgets: Tensor | None = None,
+        programs: int, ends: Ends, o: Tensor | None = None, kept: KeptChunks = NOTHING, forgets: Tensor | None = None,
         kind: int = PLAIN.value,
     ) -> None:
         launch(
@@ -171,14 +172,14 @@ def forward_pass(
 
     cuts = cuts or split(call, plan, summarise, initial=initial)  # where each piece of a long sequence starts from
     o = call.per_token(torch.bfloat16, call.H, call.V)
-    kept = empty_chunks(call, x.ERASES.value) if keeps else NOTHING
+    kept = empty_kept(call, x.ERASES.value) if keeps else NOTHING
     final = scan(call, plan, partial(run, o=o, kept=kept), initial=initial, carries=cuts.carries, want_final=want_final)
     return Results(o=o, final=final, saved=Saved(**cuts._asdict(), **kept._asdict()))
 
 
 @replayed
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
-    """Oja's rule keeps no `Chunks`. Its backward's scores are of `do`, so that scans again."""
+    """Oja's rule keeps no `KeptChunks`. Its backward's scores are of `do`, so that scans again."""
     call = call_for(x.k, x.v, x.cu_seqlens, mode.precision)
     parts, how = settings.given(call, x, options, do=None)
     o, final, saved = forward_pass(
@@ -190,5 +191,5 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
 
 def empty_saved(x: Inputs, options: Options, mode: Mode) -> Saved:
     call = call_for(x.k, x.v, x.cu_seqlens, mode.precision)
-    kept = NOTHING if options.mirrored else empty_chunks(call, x.beta is not None)
+    kept = NOTHING if options.mirrored else empty_kept(call, x.beta is not None)
     return Saved(**empty_cuts(call)._asdict(), **kept._asdict())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.channel.hopper.kept import Chunks, kept_tile
+from fla_edu.ops.channel.hopper.kept import KeptChunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
 from fla_edu.ops.channel.hopper.shapes import (
     TILE,
@@ -56,7 +56,7 @@ def reach_of(g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @jit
-def bring_gates(x: Sides, gates: Gates, kept: Chunks, owned: Owned, n: tl.tensor) -> None:
+def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.tensor) -> None:
     """The forward's mover's part of step 1. Its loads bypass the L1 cache, which is tiny here, and holds the spills."""
     given, t = keys_of(x.g.given, owned), gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS))[:, None]
     keys, own, later = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))[None, :], t & -16, t & 15  # as in `copies.band`

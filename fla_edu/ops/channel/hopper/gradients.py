@@ -36,7 +36,7 @@ from fla_edu.ops.engine.hopper.machine import (
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
-class Room(NamedTuple):
+class Workroom(NamedTuple):
     """The backward's shared memory, besides its `Gates`."""
 
     stateT: Shared
@@ -65,7 +65,7 @@ def columns(x: Shared) -> tl.tensor:
 
 
 @jit
-def sums(room: Room, which: tl.tensor, g: Shared) -> tl.tensor:
+def sums(room: Workroom, which: tl.tensor, g: Shared) -> tl.tensor:
     """It also publishes what the team has stored."""
     room.span.store(span(which, SQUARE))
     publish()
@@ -73,13 +73,13 @@ def sums(room: Room, which: tl.tensor, g: Shared) -> tl.tensor:
 
 
 @jit
-def to_end_of(room: Room, g: Shared) -> tl.tensor:
+def to_end_of(room: Workroom, g: Shared) -> tl.tensor:
     return gl.exp2(finish(start(transposed(g), transposed(room.to_end), TILE)))
 
 
 @jit
 def scan_back(
-    room: Room, gates: Gates, dstate: tl.tensor, n: tl.tensor, scale: tl.tensor, ERASES: gl.constexpr,
+    room: Workroom, gates: Gates, dstate: tl.tensor, n: tl.tensor, scale: tl.tensor, ERASES: gl.constexpr,
     GRADIENTS: gl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`dstate` before the chunk, and each channel's paths from there to after it.
@@ -150,7 +150,7 @@ def precisely(x: tl.tensor, y: Shared, total: tl.tensor, rest: Shared = None) ->
 
 
 @jit
-def level_of(room: Room, level: tl.tensor, finest: tl.tensor, g: Shared) -> tl.tensor:
+def level_of(room: Workroom, level: tl.tensor, finest: tl.tensor, g: Shared) -> tl.tensor:
     """As in `../gradients.py`: put a level's pairs in the room, and return its `d`."""
     dqk = taken(room.scores.load(SQUARE), level, level == finest, SQUARE)
     dkk = taken(room.inverse.load(SQUARE), level, level == finest, SQUARE)
@@ -161,7 +161,7 @@ def level_of(room: Room, level: tl.tensor, finest: tl.tensor, g: Shared) -> tl.t
 
 
 @jit
-def of_the_scores(room: Room, scale: tl.tensor, ERASES: gl.constexpr) -> None:
+def of_the_scores(room: Workroom, scale: tl.tensor, ERASES: gl.constexpr) -> None:
     """5, 7. `dqk` and `dkk`. GLA has no second reader, and so has time for what rounding takes from `dqk` instead."""
     dqk = start(room.do, transposed(room.u), SQUARE)
     if ERASES:
@@ -177,7 +177,7 @@ def of_the_scores(room: Room, scale: tl.tensor, ERASES: gl.constexpr) -> None:
 
 @jit
 def as_readers(
-    room: Room, g: Shared, finest: tl.tensor, scale: tl.tensor, ERASES: gl.constexpr
+    room: Workroom, g: Shared, finest: tl.tensor, scale: tl.tensor, ERASES: gl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """5, 7. `naive.recall` for the query and for the key: their paths from the entering state, and from the chunk."""
     from_start = sums(room, FROM_START, g)
@@ -207,7 +207,7 @@ def as_readers(
 
 
 @jit
-def as_a_writer(room: Room, g: Shared, dkT: tl.tensor, finest: tl.tensor, ERASES: gl.constexpr) -> tl.tensor:
+def as_a_writer(room: Workroom, g: Shared, dkT: tl.tensor, finest: tl.tensor, ERASES: gl.constexpr) -> tl.tensor:
     """5, 7. `dkT`, plus `naive.mix` in reverse: the key's paths to the chunk's later queries and keys."""
     for level in tl.range(finest, TOP + 1, disable_licm=True):
         later = gl.exp2(level_of(room, level, finest, g))

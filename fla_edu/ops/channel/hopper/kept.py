@@ -16,7 +16,7 @@ from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import gl, jit
 
 
-class Chunks(NamedTuple):
+class KeptChunks(NamedTuple):
     """All are None if there will be no backward."""
 
     states: Buffer  # as in `Kept`
@@ -26,12 +26,12 @@ class Chunks(NamedTuple):
     finest: Buffer  # [chunks, H]
 
 
-NOTHING = Chunks(states=None, scores=None, inverses=None, gates=None, finest=None)
+NOTHING = KeptChunks(states=None, scores=None, inverses=None, gates=None, finest=None)
 
 
-def empty_chunks(call: Call, erases: bool) -> Chunks:
+def empty_kept(call: Call, erases: bool) -> KeptChunks:
     count = call.chunks.slots * call.H
-    return Chunks(
+    return KeptChunks(
         states=call.to_save(count * call.K * call.V, torch.bfloat16),
         scores=call.to_save(count * CHUNK.value**2, torch.bfloat16),
         inverses=call.to_save(count * CHUNK.value**2, torch.float16) if erases else None,

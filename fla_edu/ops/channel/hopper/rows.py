@@ -18,10 +18,11 @@ LAYOUT = gl.constexpr(whole_rows(WIDTH.value))
 
 
 @jit
-def normalise(tile: Shared) -> None:
-    for first in gl.static_range(0, CHUNK, BAND):
-        x = wide(tile.slice(first, BAND).load(LAYOUT))
-        tile.slice(first, BAND).store((x * gl.rsqrt(squares(x) + EPSILON)[:, None]).to(gl.bfloat16))
+def normalise(tile: Shared, ROWS: gl.constexpr) -> None:
+    """So many `ROWS` at a time, as a mover has registers for: each band waits for its shuffles."""
+    for first in gl.static_range(0, CHUNK, ROWS):
+        x = wide(tile.slice(first, ROWS).load(LAYOUT))
+        tile.slice(first, ROWS).store((x * gl.rsqrt(squares(x) + EPSILON)[:, None]).to(gl.bfloat16))
 
 
 @jit
@@ -40,7 +41,7 @@ def band_of(x: View, owned: Owned, n: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 @jit
 def through_the_norm(x: View, dx: View, owned: Owned, n: tl.tensor) -> None:
-    """As `engine/gather.py`, in place. The rows have just been delivered, and so come from the L2 cache."""
+    """As `engine/gather.py`, in place. Both tensors' rows should be in the L2 cache."""
     for first in tl.range(0, CHUNK, BAND, disable_licm=True):
         raw, total = band_of(x, owned, n, first), band_of(dx, owned, n, first)
         r = gl.rsqrt(squares(raw) + EPSILON)[:, None]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fla_edu.ops.channel.hopper.gates import Gates, betas_of, finest_of
-from fla_edu.ops.channel.hopper.kept import Chunks
+from fla_edu.ops.channel.hopper.kept import KeptChunks
 from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighed
 from fla_edu.ops.channel.hopper.probes import PROBE, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
@@ -49,7 +49,7 @@ class Rings(NamedTuple):
 
 @jit
 def scanner(
-    rings: Rings, gates: Gates, decayed: Decayed, ends: Ends, kept: Chunks, forgets: tl.tensor, kind: tl.tensor,
+    rings: Rings, gates: Gates, decayed: Decayed, ends: Ends, kept: KeptChunks, forgets: tl.tensor, kind: tl.tensor,
     owned: Owned, scale: tl.tensor, ERASES: gl.constexpr,
 ) -> None:
     READS: gl.constexpr = not ends.SUMMARISE
