@@ -92,8 +92,9 @@ def _check(args: argparse.Namespace) -> int:
     print(f"Checking {what} on {where}, with torch {torch.__version__}.")
     if backend == "triton" and device.type == "cuda" and hardware.describe(device).is_hopper:
         k, v = (torch.empty(size, dtype=torch.bfloat16, device=device) for size in sizes or (128, 128))
-        why = why_portable(k, v)
-        print(f"Hopper's own kernels are {f'not used: {why}' if why else 'used by the delta rules, in 16 bits'}.")
+        for rules, g in ("the delta rules", None), ("GLA, KDA and Oja's rule", k[None, None, None]):
+            why = why_portable(k, v, g)
+            print(f"In bfloat16, {rules} {'do not ' * bool(why)}take Hopper's own kernels{f': {why}' * bool(why)}.")
     print()
     widths = [max(map(len, [*names, "operator"])), 8, 8, 15, 22, 0]
     _line(["operator", "K, V", "dtype", "worst output", "worst gradient", "result"], widths)

@@ -13,6 +13,7 @@ from support import (
     everything,
     fit,
     has_own_kernels,
+    in_pytorch,
     operators,
     packing,
     running_on,
@@ -72,9 +73,10 @@ def test_compile_without_gradients(op):
 
 
 @operators(lambda op: not op.decodes)
-def test_compile_with_one_tensor_for_q_k_and_v(op):
+@in_pytorch
+def test_compile_with_one_tensor_for_q_k_and_v(op, backend):
     def run(x, function=None):
-        return op(x | {"k": x["q"], "v": x["q"]}, function, backend="torch")
+        return op(x | {"k": x["q"], "v": x["q"]}, function, backend=backend)
 
     x = {name: t for name, t in draw(op, SMALL._replace(K=8, V=8), torch.float32).items() if name not in "kv"}
     function = torch.compile(op.function, fullgraph=True, backend="aot_eager")

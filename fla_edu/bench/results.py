@@ -14,7 +14,7 @@ FORMAT = 1
 INTERRUPTED = "interrupted"  # in place of an exception, for a case that the run never reached
 STORED = Path(__file__).with_name("h100")  # a folder of runs
 STORED_H200 = STORED.with_name("h200")  # whole layers, and what else the H100's runs lack
-STORED_HOPPER = STORED.with_name("hopper")  # Hopper's own kernels and the normaliser's, on an H100
+STORED_HOPPER = STORED.with_name("hopper")  # Hopper's own kernels beside their rivals, and pools, on an H100
 
 Row = dict[str, Any]
 
@@ -67,14 +67,14 @@ def versions(*packages: str) -> dict[str, str]:
 
 
 def _joined(runs: list[Results]) -> Results:
-    """Runs of different operators, as one. Every ratio is then still between two figures of one run."""
+    """Runs of different operators or shapes, as one. Every ratio is then still between two figures of one run."""
     if not runs:
         raise ValueError("it holds no .json file")
     used = {name: version for run in runs for name, version in run.versions.items()}  # not every run has the peer
     if any(run.card != runs[0].card or run.versions.items() - used.items() for run in runs):
         raise ValueError("its runs differ in their cards or versions")
-    variants = [variant for run in runs for variant in {row["variant"] for row in run.rows}]
-    if repeated := sorted({variant for variant in variants if variants.count(variant) > 1}):
+    places = [place for run in runs for place in {f"{row['variant']} on {row['shape']}" for row in run.rows}]
+    if repeated := sorted({place for place in places if places.count(place) > 1}):
         raise ValueError(f"more than one of its runs has {', '.join(repeated)}")
     return dataclasses.replace(
         runs[0],

@@ -71,7 +71,7 @@ def chunk_kda(
         allow_neg_eigval: Whether to double that sigmoid, so that a step can reflect the state.
         cu_seqlens: `[N + 1]` offsets of sequences laid end to end in one row (`B = 1`), on the device of `q`.
         cu_seqlens_cpu: A copy of `cu_seqlens` on the host. It is only checked.
-        backend: `"auto"`, `"torch"` or `"triton"`.
+        backend: `"auto"`, `"torch"`, `"triton"`, or `"portable"` for the kernels that every card has.
         **shared: The options of every operator with a state: `state_v_first`, `return_intermediate_states`,
             `inplace_final_state`, `ssm_state_indices`, `num_accepted_tokens` and `batch_invariant`. fla-core's hints
             are accepted too.
