@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fla_edu import cli, ops
-from fla_edu.bench import cases, first_call, floor, results, run
+from fla_edu.bench import cases, first_call, floor, results, rivals, run
 from fla_edu.contract import inputs
 
 FORMAT_1 = Path(__file__).with_name("results_format_1.json")
@@ -25,6 +25,16 @@ def test_floors():
     assert floor.least_bytes("retention", cases.SHAPES["decode1"], False) == 16 * (128 + 1) * 1024
     assert floor.least_bytes("based", cases.shape_of("based", "decode1"), False) == 16 * (8 * 153 * 65 + 4 * 80)
     assert floor.least_flops("path", inputs.Shape(1, 3, 1, 2, 5, offsets=(0, 1, 3)), False) == (1 + 3) * 2 * (2 + 5)
+
+
+def test_a_rival_that_takes_one_row_gets_a_batch_as_one():
+    x, rival = torch.randn(2, 3, 4, 5), rivals.Rival(entry="a:b", shapes=(), one_row=True, options=(("plan", "p"),))
+    function = mock.Mock(side_effect=lambda v, **_: (2 * v, None))
+    with mock.patch.object(rivals.pkgutil, "resolve_name", return_value=function):
+        assert torch.equal(rivals.function_of(rival)(q=x, v=x, flag=True), 2 * x)
+    given = function.call_args.kwargs
+    assert given["q"].shape == (6, 4, 5) and given["cu_seqlens"].tolist() == [0, 3, 6]
+    assert (given["plan"], given["flag"]) == ("p", True)
 
 
 def test_filters():
@@ -52,7 +62,7 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
 
 
 def test_the_stored_runs():
-    """None of their rows failed. They lack only some of the peers, and two of the calls of Qwen."""
+    """None of their rows failed. They lack two of the peer's layers, pools of one sequence, and four other rows."""
     stored, on_h200 = results.load(), results.load(results.STORED_H200)
     assert "H100" in stored.card and "H200" in on_h200.card
     hopper = results.load(results.STORED_HOPPER)
@@ -60,8 +70,8 @@ def test_the_stored_runs():
     rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in every}
     stored.shapes |= on_h200.shapes | hopper.shapes
     missing = set(cases.select(peer=True)) - set(rows)
-    missing -= {x for x in missing if x.contender in cases.RIVALS or x.shape in ("qwen_packed", "qwen_half")}
-    missing -= {x for x in missing if x.entry and x.shape in (*cases.DELTA, *cases.QWEN)}
+    missing -= {x for x in missing if x[:2] == ("gated_delta_l2", "train") and x.contender in cases.RIVALS}
+    missing -= {x for x in missing if x.contender == "portable" and x.shape in ("qwen_packed", "qwen_half")}
     assert {x.entry or (x.shape, x.contender) for x in missing} == {"Mamba2", "Attention", ("decode1", "pooled")}
     assert [case for case, row in rows.items() if "failed" in row] == []
     usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
@@ -80,7 +90,7 @@ def errors_beside_the_peers(variant, shape):
 
 def on_every_shape(*variants):
     places = [(variant, shape) for variant in variants for shape in cases.VARIANTS[variant].shapes]
-    places = [place for place in places if place[1] not in cases.DELTA]
+    places = [place for place in places if place[1] not in (*cases.DELTA, *cases.QWEN, *cases.BOUNDED, "kimi")]
     return pytest.mark.parametrize(("variant", "shape"), places)
 
 
@@ -91,15 +101,20 @@ def test_each_error_beside_the_peers(variant, shape):
     assert [name for name, error in ours.items() if not error <= 1.5 * peers[name]] == []
 
 
-@on_every_shape("delta", "gated_delta")
-def test_hoppers_errors_beside_the_peers(variant, shape):
-    """The inputs are seeded, so errors from two runs can be compared."""
-    rows = results.load(results.STORED_HOPPER).rows
-    ours = [row["errors"] for row in rows if [*row.values()][:3] == [variant, shape, "fla_edu"]]
-    if not ours:
-        pytest.skip("that run lacks this shape")
-    _, peers = errors_beside_the_peers(variant, shape)
-    assert [name for name, error in ours[0].items() if not error <= 1.5 * peers[name]] == []
+HOPPERS = [
+    row for row in results.load(results.STORED_HOPPER).rows
+    if row["contender"] == "fla_edu" and "errors" in row and not row["variant"].startswith(("based", "linear"))
+]
+
+
+@pytest.mark.parametrize("row", HOPPERS, ids=lambda row: f"{row['variant']}-{row['shape']}")
+def test_hoppers_errors_beside_the_peers(row):
+    """The inputs are seeded, so errors from two runs can be compared. GLA's `dv` is the documented exception."""
+    place, others = (row["variant"], row["shape"]), results.load(results.STORED_HOPPER).rows + results.load().rows
+    peers = next(x["errors"] for x in others if (x["variant"], x["shape"], x["contender"]) == (*place, "fla-core"))
+    over = {name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]}
+    assert over <= ({"dv"} if row["variant"] == "gla" else set())
+    assert max(row["errors"].values()) <= 1.5 * max(peers.values())
 
 
 @on_every_shape("gla")

@@ -184,8 +184,9 @@ GATES = {
 def test_extreme_gates(op, backend, dtype, gates, short_segments, monkeypatch):
     if gates == "slightly positive":
         monkeypatch.setattr(checks, "_has_positive", lambda g, cu_seqlens: g.new_zeros((), dtype=torch.bool))
-    H = 4 if op.erases and dtype == torch.bfloat16 else 2  # without decay, dg is nearly one number for each head
-    x = draw(op, SMALL._replace(T=130, H=1 if op.per_channel and not op.decodes else H), dtype)
+    # Each head has nearly one number in `dg` without decay, and in `dbeta` with a steep one.
+    H = 4 if op.erases and dtype == torch.bfloat16 else 2
+    x = draw(op, SMALL._replace(T=130, H=1 if op.per_channel and not op.decodes and DEVICE == "cpu" else H), dtype)
     GATES[gates](x[op.gate])
     check(op, x, backend)
 

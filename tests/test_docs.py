@@ -41,11 +41,13 @@ def times_and_memory(path, variant, shape):
 
 
 def test_headline_layers():
-    rows = re.findall(r"^\| ([\w ]+) \| (batch|packed) \| (.*) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    pattern = r"^\| ([\w ]+) \| (batch|packed) \| (H\d00) \| (.*) \|$"
+    rows = re.findall(pattern, (ROOT / "README.md").read_text(), re.MULTILINE)
     assert {title for title, *_ in rows} == {*LAYERS}
-    for title, kind, cells in rows:
+    for title, kind, card, cells in rows:
         place = f"{LAYERS[title]}_layer", kind.replace("packed", "documents")
-        ours, peer, our_memory, its_memory = times_and_memory(results.STORED_H200, *place)
+        run = {"H100": results.STORED_HOPPER, "H200": results.STORED_H200}[card]
+        ours, peer, our_memory, its_memory = times_and_memory(run, *place)
         assert cells == f"{ours:.2f} | {peer:.2f} | {peer / ours:.2f}x | {our_memory / its_memory:.0%}"
 
 
@@ -58,15 +60,31 @@ def test_headline_figures(variant, shape):
     assert f"| {TITLES[variant]} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()
 
 
+RIVALS = {"flash-qla": "FlashQLA", "flashinfer-python": "FlashInfer", "nvidia-cudnn-frontend": "cuDNN"}
+
+
 @pytest.mark.parametrize(
     ("title", "variant", "shape"),
-    [("gated delta rule", "gated_delta", "train"), ("gated delta rule", "gated_delta", "long"),
-     ("Qwen's call", "gated_delta_l2", "qwen")],
+    [
+        ("gated delta rule", "gated_delta", "train"),
+        ("gated delta rule", "gated_delta", "long"),
+        ("the same, Qwen's call", "gated_delta_l2", "qwen"),
+        ("KDA", "kda", "train"),
+        ("KDA, GLM's gate", "kda", "bounded"),
+        ("KDA, GLM's gate", "kda", "bounded_long"),
+        ("GLA", "gla", "train"),
+        ("gated Oja rule", "oja", "train"),
+    ],
 )
 def test_headline_figures_of_hoppers_kernels(title, variant, shape):
     best, (B, T, *_) = results.load(results.STORED_HOPPER).best, cases.shape_of(variant, shape)
-    times = [best(variant, shape, who, key) for who in ("fla_edu", "portable") for key in ("forward_ms", "train_ms")]
-    assert f"| {title} | {B} x {T:,} | {' | '.join(f'{ms:.2f}' for ms in times)} |" in (ROOT / "README.md").read_text()
+
+    def times(who):
+        return " / ".join(f"{ms:.2f}" for key in ("forward_ms", "train_ms") if (ms := best(variant, shape, who, key)))
+
+    rivals = "; ".join(f"{name} {times(who)}" for who, name in RIVALS.items() if times(who))
+    row = f"| {title} | {B} x {T:,} | {times('fla_edu')} | {times('fla-core')} | {rivals} |"
+    assert row in (ROOT / "README.md").read_text()
 
 
 def test_headline_decoding_and_training():

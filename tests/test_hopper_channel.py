@@ -28,7 +28,8 @@ from fla_edu import why_portable
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
-from fla_edu.ops.channel.hopper import backward, forward, gradients, pairs, probes
+from fla_edu.ops.channel.hopper import backward, forward, gradients, pairs, previews
+from fla_edu.ops.channel.hopper.kept import KeptChunks
 from fla_edu.runtime import hardware, replay
 from fla_edu.runtime.interpreter import teams
 
@@ -85,7 +86,7 @@ def test_a_chunk_takes_only_the_levels_that_it_needs(rule, finest):
     x[op.gate][:, :64, :, 70] = -58 * math.log(2) / 2**finest
     with on_hopper() as launches:
         check(op, x, "triton")
-    kept = next(arguments[2] for name, _, arguments in launches if name == "channel_backward_kernel")
+    kept = KeptChunks(*next(arguments[2] for name, _, arguments in launches if name == "channel_backward_kernel"))
     assert kept.finest[:-2].view(2, -1)[:, 0].tolist() == [finest, 5]
 
 
@@ -145,9 +146,9 @@ def test_states_pass_through_whole_segments(rule):
 
 
 @pytest.mark.parametrize("offsets", [None, pytest.param((0, 150, 570), marks=pytest.mark.full)])
-def test_a_probe_tells_a_head_that_forgets_from_one_that_does_not(offsets, monkeypatch):
+def test_a_preview_tells_a_head_that_forgets_from_one_that_does_not(offsets, monkeypatch):
     """In the second head one channel alone remembers."""
-    monkeypatch.setattr(forward, "WORTH_A_PROBE", 192)
+    monkeypatch.setattr(forward, "WORTH_A_PREVIEW", 192)
     monkeypatch.setattr(replay, "MOST", 0)
     shape = Shape(1, 576, 2, 128, 128, offsets=offsets)
     x = draw(KDA, shape)
@@ -155,7 +156,7 @@ def test_a_probe_tells_a_head_that_forgets_from_one_that_does_not(offsets, monke
     x["g"][:, :, 1, 5], x["S"][:, 1, 5] = 0, 100
     with on_hopper() as launches, segments_of(192):
         check(KDA, x, "triton", **packing(KDA, shape))
-    forgets = next(given[4] for name, _, given in launches if name == BY_CHANNEL and given[5] == probes.PROBE.value)
+    forgets = next(given[4] for name, _, given in launches if name == BY_CHANNEL and given[5] == previews.PREVIEW.value)
     assert forgets[-1].tolist() == [1, 0]
 
 

@@ -1,10 +1,12 @@
 """Fill the `<!-- results: ... -->` comments of a page from the stored runs, so no figure is typed twice."""
 
 import functools
+import math
 import re
 from collections.abc import Collection
 
 from fla_edu.bench import cases, results
+from fla_edu.bench.rivals import RIVALS
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.experiments import results as sweeps
 from fla_edu.layers import MIXERS
@@ -109,6 +111,23 @@ def _beside_the_peer(stored: results.Results, variants: Collection[str], first: 
     return _table(header, rows, 2)
 
 
+def _rivals(stored: results.Results) -> str:
+    """Forward, and with the backward. The fastest of each is in bold."""
+    places = dict.fromkeys((row["variant"], row["shape"]) for row in stored.rows if row["contender"] in RIVALS)
+    contenders, keys = ["fla_edu", "fla-core", *RIVALS], ("forward_ms", "train_ms")
+
+    def cell(place: tuple[str, str], contender: str, key: str) -> str:
+        times = {name: stored.best(*place, name, key) or math.inf for name in contenders}
+        text = _figure(stored, (*place, contender), key, ".2f")
+        return f"**{text}**" if times[contender] == min(times.values()) else text
+
+    rows = [
+        [*place, *(" / ".join(filter(None, (cell(place, name, key) for key in keys))) for name in contenders)]
+        for place in sorted(places, key=lambda place: place[0])
+    ]
+    return _table(["Operator", "Shape", *contenders], rows, 2)
+
+
 def _pools(stored: results.Results) -> str:
     rows = []
     for row in (row for row in stored.rows if row["contender"] == "pooled"):
@@ -150,7 +169,8 @@ def _fill(what: str) -> str:
         )
         notes = "".join(f"\n\n**Note.** {note}" for note in stored.notes)
         return f"{stored.describe()}; measured on {stored.date}. The card reached {rates}.{notes}"
-    own = {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards, "pools": _pools}
+    own = {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards}
+    own |= {"pools": _pools, "rivals": _rivals}
     if what in own:
         return own[what](stored)
     if what == "sweep":
@@ -178,6 +198,7 @@ def figures_of(function: str) -> str:
     }
     for path, heading in headings.items():
         stored = {row["variant"] for row in _stored(path).rows}
+        stored -= {name for name in stored if name.endswith("_decode") and path == results.STORED_HOPPER}  # only pools
         for name in *named, UNLIKE_THE_PEERS.get(function):
             if name in stored:
                 return f"benchmarks.md?operator={name}#{heading}"

@@ -31,13 +31,7 @@ from fla_edu.ops.channel.hopper.gradients import (
 from fla_edu.ops.channel.hopper.kept import KeptChunks, expect_tile, kept_tile
 from fla_edu.ops.channel.hopper.raw import raw_gradient
 from fla_edu.ops.channel.hopper.rows import deliver_bits, deliver_dbeta, normalise, through_the_norm
-from fla_edu.ops.channel.hopper.shapes import (
-    SQUARE,
-    TILE,
-    WIDTH,
-    square_tile,
-    wide_tile,
-)
+from fla_edu.ops.channel.hopper.shapes import SQUARE, TILE, WIDTH, square_tile, wide_tile
 from fla_edu.ops.channel.hopper.spans import TOP, span, taken
 from fla_edu.ops.channel.levels import is_reset
 from fla_edu.ops.channel.records import Inputs, Options, Saved
@@ -46,16 +40,7 @@ from fla_edu.ops.channel.tables import TO_END
 from fla_edu.ops.common.activation import new_dparameters
 from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.tiles import Buffer, Constant, View
-from fla_edu.ops.engine.hopper.copies import (
-    Owned,
-    deliver,
-    expect,
-    fetch,
-    keys_of,
-    land,
-    rows_of,
-    start_of,
-)
+from fla_edu.ops.engine.hopper.copies import Owned, deliver, expect, fetch, keys_of, land, rows_of, start_of
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish,

@@ -19,14 +19,10 @@ from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates
 from fla_edu.ops.channel.hopper.kept import NOTHING, KeptChunks, empty_kept, kept_tile
 from fla_edu.ops.channel.hopper.pairs import Decayed
-from fla_edu.ops.channel.hopper.probes import AFTER_A_PROBE, PLAIN, PROBE, WORTH_A_PROBE, share
+from fla_edu.ops.channel.hopper.previews import AFTER_A_PREVIEW, PLAIN, PREVIEW, WORTH_A_PREVIEW, share
 from fla_edu.ops.channel.hopper.rows import normalise
 from fla_edu.ops.channel.hopper.scanners import Rings, mirrored_scanner, scanner
-from fla_edu.ops.channel.hopper.shapes import (
-    WIDTH,
-    wide_tile,
-    wide_tiles,
-)
+from fla_edu.ops.channel.hopper.shapes import WIDTH, wide_tile, wide_tiles
 from fla_edu.ops.channel.records import Inputs, Options, Saved
 from fla_edu.ops.channel.sides import Sides, oriented
 from fla_edu.ops.common.pieces import VARYING
@@ -34,16 +30,7 @@ from fla_edu.ops.common.tiles import View, optional_view
 from fla_edu.ops.engine.call import Call
 from fla_edu.ops.engine.hopper import inverse
 from fla_edu.ops.engine.hopper.copies import Owned, deliver, expect, fetch, keys_of, land, whole_rows
-from fla_edu.ops.engine.hopper.machine import (
-    CHUNK,
-    operand,
-    send,
-    signals,
-    stage_of,
-    tiles,
-    vectors,
-    wait_for,
-)
+from fla_edu.ops.engine.hopper.machine import CHUNK, operand, send, signals, stage_of, tiles, vectors, wait_for
 from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split
 from fla_edu.ops.engine.hopper.schedule import Schedule, schedule
 from fla_edu.ops.engine.hopper.states import Ends
@@ -167,7 +154,7 @@ def forward_pass(
 
     def summarise(programs: int, ends: Ends) -> None:
         forgets = empty(call.like, (call.cuts, call.H), torch.int32)
-        for kind in (PROBE, AFTER_A_PROBE) if call.pieces.length >= WORTH_A_PROBE else (PLAIN,):
+        for kind in (PREVIEW, AFTER_A_PREVIEW) if call.pieces.length >= WORTH_A_PREVIEW else (PLAIN,):
             run(programs, ends, forgets=forgets, kind=kind.value)
 
     cuts = cuts or split(call, plan, summarise, initial=initial)  # where each piece of a long sequence starts from

@@ -6,10 +6,7 @@ import triton.language as tl
 
 from fla_edu.ops.channel.hopper.kept import KeptChunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
-from fla_edu.ops.channel.hopper.shapes import (
-    TILE,
-    WIDTH,
-)
+from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
 from fla_edu.ops.channel.hopper.spans import TOP
 from fla_edu.ops.channel.levels import REACH, stretched
 from fla_edu.ops.channel.sides import Sides

@@ -9,12 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fla_edu.ops.channel.hopper.gates import Gates, betas_of
-from fla_edu.ops.channel.hopper.shapes import (
-    SQUARE,
-    STATE,
-    TILE,
-    solved,
-)
+from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, span, taken
 from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.channel.tables import FROM_START

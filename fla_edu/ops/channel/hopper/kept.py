@@ -8,10 +8,7 @@ import triton.language as tl
 from fla_edu.ops.common.tiles import Buffer
 from fla_edu.ops.engine.call import Call
 from fla_edu.ops.engine.hopper.copies import Owned, whole_rows
-from fla_edu.ops.engine.hopper.machine import (
-    CHUNK,
-    prefetch,
-)
+from fla_edu.ops.engine.hopper.machine import CHUNK, prefetch
 from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import gl, jit
 

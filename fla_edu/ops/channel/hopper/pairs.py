@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.channel.hopper.shapes import (
-    SQUARE,
-    WIDE,
-)
+from fla_edu.ops.channel.hopper.shapes import SQUARE, WIDE
 from fla_edu.ops.channel.hopper.spans import TOP, between, minus, span, taken, tokens
 from fla_edu.ops.channel.tables import FROM_START, TO_END
 from fla_edu.ops.engine.hopper.machine import CHUNK, finish, finish_with, publish, start, transposed, wide

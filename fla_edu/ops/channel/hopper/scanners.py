@@ -7,7 +7,7 @@ import triton.language as tl
 from fla_edu.ops.channel.hopper.gates import Gates, betas_of, finest_of
 from fla_edu.ops.channel.hopper.kept import KeptChunks
 from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighed
-from fla_edu.ops.channel.hopper.probes import PROBE, note_whether_it_forgets
+from fla_edu.ops.channel.hopper.previews import PREVIEW, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, taken
 from fla_edu.ops.channel.levels import REACH
@@ -103,7 +103,7 @@ def scanner(
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)
     if forgets is not None:
-        if kind == PROBE:
+        if kind == PREVIEW:
             note_whether_it_forgets(forgets, owned, stateT)
 
 

@@ -9,16 +9,7 @@ import triton.language as tl
 
 from fla_edu.ops.delta.hopper.weights import BETA, K_NORM, MAXIMA, Q_NORM, by_row, decays, vector
 from fla_edu.ops.engine.hopper.inverse import SQUARE, complete_inverse, in_the_diagonal_blocks, invert_blocks
-from fla_edu.ops.engine.hopper.machine import (
-    finish,
-    operand,
-    places,
-    send,
-    stage_of,
-    start,
-    transposed,
-    wait_for,
-)
+from fla_edu.ops.engine.hopper.machine import finish, operand, places, send, stage_of, start, transposed, wait_for
 from fla_edu.ops.engine.hopper.ranges import store_in_range
 from fla_edu.runtime.gluon import Shared, gl, hopper, jit
 

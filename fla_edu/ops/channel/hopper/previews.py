@@ -1,10 +1,9 @@
 """The short cut for a piece that forgets.
 
 Steep gates make a transition underflow to exactly zero. If that of a piece's last two chunks does, nothing before them
-reaches its end, and their summary is the piece's. So a launch that summarises long pieces is preceded by a *probe*,
+reaches its end, and their summary is the piece's. So a launch that summarises long pieces is preceded by a *preview*,
 which takes only those two. No history that float32 could hold is dropped.
 """
-
 
 import triton.language as tl
 
@@ -13,9 +12,9 @@ from fla_edu.ops.engine.hopper.copies import Owned
 from fla_edu.ops.engine.hopper.states import Ends, own
 from fla_edu.runtime.gluon import gl, jit
 
-PROBED = gl.constexpr(2)  # chunks
-WORTH_A_PROBE = 2048  # tokens in a segment: it then adds at most a twentieth to a forward that does not forget
-PLAIN, PROBE, AFTER_A_PROBE = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the kinds of launch
+PREVIEWED = gl.constexpr(2)  # chunks
+WORTH_A_PREVIEW = 2048  # tokens in a segment. On an H100 it takes 35 microseconds, and a chunk of a summary 5
+PLAIN, PREVIEW, AFTER_A_PREVIEW = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the kinds of launch
 
 
 @jit
@@ -23,19 +22,19 @@ def share(
     ends: Ends, order: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
     length: tl.tensor, H: tl.tensor, forgets: tl.tensor, kind: tl.tensor,
 ) -> tuple[Owned, tl.tensor]:
-    """`states.own`, but for a launch that is a probe or follows one."""
+    """`states.own`, but for a launch that is a preview or follows one."""
     owned, needed = own(1, ends, order, cu_seqlens, T, N, segments, length, H)
     if forgets is not None:
-        whole, probes = owned.piece, kind == PROBE
-        if needed & (kind == AFTER_A_PROBE):
+        whole, previews = owned.piece, kind == PREVIEW
+        if needed & (kind == AFTER_A_PREVIEW):
             needed = gl.load(forgets + whole.cut * H + owned.head) == 0
-        needed |= probes & whole.exists & ~whole.closes
-        piece = Piece(  # a probe starts from zeros and from the identity, even in a piece that opens a sequence
+        needed |= previews & whole.exists & ~whole.closes
+        piece = Piece(  # a preview starts from zeros and from the identity, even in a piece that opens a sequence
             exists=whole.exists, batch=whole.batch, sequence=whole.sequence, start=whole.start, end=whole.end,
-            sequence_start=whole.sequence_start, sequence_end=whole.sequence_end, opens=whole.opens & ~probes,
+            sequence_start=whole.sequence_start, sequence_end=whole.sequence_end, opens=whole.opens & ~previews,
             closes=whole.closes, cut=whole.cut,
         )
-        skipped = gl.where(probes, gl.maximum(owned.chunks - PROBED, 0), 0)
+        skipped = gl.where(previews, gl.maximum(owned.chunks - PREVIEWED, 0), 0)
         owned = Owned(
             piece=piece, head=owned.head, tile=owned.tile, first=owned.first + skipped, chunks=owned.chunks - skipped,
             index=owned.index + skipped * H, H=H,
@@ -45,6 +44,6 @@ def share(
 
 @jit
 def note_whether_it_forgets(forgets: tl.tensor, owned: Owned, stateT: tl.tensor) -> None:
-    """For the scanner of a probe. A NaN is not zero."""
+    """For the scanner of a preview. A NaN is not zero."""
     if owned.tile == 1:
         gl.store(forgets + owned.piece.cut * owned.H + owned.head, gl.min((stateT == 0).to(gl.int32)))
