@@ -250,7 +250,10 @@ def test_they_compile_and_their_products_overlap(name):
     op, shape = OPERATORS[name], Shape(1, 70, 2, 128, 128, offsets=(0, 1, 70))
     x = inputs.draw(op, shape, torch.bfloat16, "cpu")
     with admitted(), compiling(90) as binaries:
-        op(x, backend="triton") if op.mirrored else with_gradients(op, x, **shape.cu_seqlens("cpu"))
+        if op.mirrored:  # its backward is KDA's
+            op(x, backend="triton", **shape.cu_seqlens("cpu"))
+        else:
+            with_gradients(op, x, **shape.cu_seqlens("cpu"))
     ours = [binary for binary in binaries if binary.name in OURS]
     assert len(ours) == (1 if op.mirrored else 2)
     for binary in ours:
