@@ -17,11 +17,11 @@ class Rival(NamedTuple):
     trains: bool = True
 
 
-_OF_DELTA = "train", "long", "heads", "slow", "qwen", "qwen_packed"
+_DELTA_SHAPES = "train", "long", "heads", "slow", "qwen", "qwen_packed"
 RIVALS = {  # by distribution
-    "flash-qla": Rival(entry="flash_qla:chunk_gated_delta_rule", shapes=_OF_DELTA),
+    "flash-qla": Rival(entry="flash_qla:chunk_gated_delta_rule", shapes=_DELTA_SHAPES),
     "flashinfer-python": Rival(
-        entry="flashinfer.gdn_prefill:chunk_gated_delta_rule", shapes=_OF_DELTA, one_row=True,
+        entry="flashinfer.gdn_prefill:chunk_gated_delta_rule", shapes=_DELTA_SHAPES, one_row=True,
         options=(("gate_domain", "log"),), trains=False,
     ),
     "nvidia-cudnn-frontend": Rival(  # it needs every gate to be above -5

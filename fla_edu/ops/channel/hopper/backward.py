@@ -30,7 +30,7 @@ from fla_edu.ops.channel.hopper.gradients import (
 )
 from fla_edu.ops.channel.hopper.kept import KeptChunks, expect_tile, kept_tile
 from fla_edu.ops.channel.hopper.raw import raw_gradient
-from fla_edu.ops.channel.hopper.rows import deliver_bits, deliver_dbeta, normalise, through_the_norm
+from fla_edu.ops.channel.hopper.rows import deliver_dbeta, normalise, through_the_norm
 from fla_edu.ops.channel.hopper.shapes import SQUARE, TILE, WIDTH, square_tile, wide_tile
 from fla_edu.ops.channel.hopper.spans import TOP, span, taken
 from fla_edu.ops.channel.levels import is_reset
@@ -57,7 +57,7 @@ from fla_edu.ops.engine.hopper.machine import (
 )
 from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split_back
 from fla_edu.ops.engine.hopper.schedule import schedule
-from fla_edu.ops.engine.hopper.states import Ends, Kept, entering, expect_state, fetch_state, kept_index, leave, own
+from fla_edu.ops.engine.hopper.states import Ends, entering, expect_state, fetch_state, kept_index, leave, own
 from fla_edu.ops.engine.split import Cuts
 from fla_edu.runtime.gluon import async_load, barrier, gl, jit
 from fla_edu.runtime.launch import constant, launch
@@ -66,7 +66,7 @@ from fla_edu.runtime.replay import replayed
 
 
 class Outputs(NamedTuple):
-    """Workroom for the gradients, by the kernels' names."""
+    """Room for the gradients, by the kernels' names."""
 
     dq: Any  # these four are each a `View`. Oja's rule has no use for the first
     dk: Any
@@ -89,7 +89,7 @@ def expect_values(x: Sides, kept: KeptChunks, owned: Owned, n: tl.tensor, GRADIE
     expect(keys_of(x.do, owned), owned, n, WIDTH)
     if GRADIENTS:
         expect(keys_of(x.v, owned), owned, n, WIDTH)
-        expect_state(Kept(states=kept.states, units=None), kept_index(owned, n, 1), WIDTH)
+        expect_state(kept.states, kept_index(owned, n, 1), WIDTH)
 
 
 @jit
@@ -127,7 +127,7 @@ def mover(
             fetch(room.do, keys_of(x.do, owned), owned, n, how.ALIGNED)
             if out.WANTED:
                 fetch(room.v, keys_of(x.v, owned), owned, n, how.ALIGNED)
-                fetch_state(room.stateT, Kept(states=kept.states, units=None), kept_index(owned, n, 1))
+                fetch_state(room.stateT, kept.states, kept_index(owned, n, 1))
                 expect_keys(x, kept, owned, n)
             land()
             send(room.fetched, turn)
@@ -152,7 +152,7 @@ def mover(
                 expect(keys_of(x.k, owned), owned, n + 1, WIDTH)
             if x.ERASES:
                 expect(keys_of(x.v, owned), owned, n + 1, WIDTH)
-            deliver_bits(stage_of(gates.g, turn - 1), out.dk, owned, n + 1)
+            deliver(stage_of(gates.g, turn - 1), keys_of(out.dk, owned), owned, n + 1, 16)
             if how.NORMALISE:
                 through_the_norm(x.q, out.dq, owned, n + 1)
                 through_the_norm(x.k, out.dk, owned, n + 1)

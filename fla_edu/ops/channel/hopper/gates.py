@@ -13,7 +13,7 @@ from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.channel.tables import UNIT
 from fla_edu.ops.common.activation import load_gate
 from fla_edu.ops.common.wy import nonzero
-from fla_edu.ops.engine.hopper.copies import Owned, keys_of, rows_of, size_of, start_of, whole_rows
+from fla_edu.ops.engine.hopper.copies import HALVES, Owned, keys_of, rows_of, size_of, start_of, whole_rows
 from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, prefetch, stage_of
 from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import Shared, gl, jit
@@ -79,9 +79,8 @@ def finest_of(gates: Gates, n: tl.tensor) -> tl.tensor:
 def expect_gates(x: Sides, owned: Owned, n: tl.tensor) -> None:
     """As `copies.expect`, for rows of two or of four lines."""
     LINES: gl.constexpr = x.g.given.data.dtype.element_ty.primitive_bitwidth // 8
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
-    given, t = keys_of(x.g.given, owned), gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT))[:, None]
-    lines = gl.arange(0, LINES, gl.SliceLayout(0, LAYOUT))[None, :] * (WIDTH // LINES)
+    given, t = keys_of(x.g.given, owned), gl.arange(0, CHUNK, gl.SliceLayout(1, HALVES))[:, None]
+    lines = gl.arange(0, LINES, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // LINES)
     prefetch(given.first + (start_of(owned, n) + gl.minimum(t, size_of(owned, n) - 1)) * given.stride + lines)
 
 

@@ -26,14 +26,6 @@ def normalise(tile: Shared, ROWS: gl.constexpr) -> None:
 
 
 @jit
-def deliver_bits(tile: Shared, x: View, owned: Owned, n: tl.tensor) -> None:
-    """`copies.deliver`, from a tile that was borrowed from another dtype."""
-    for first in gl.static_range(0, CHUNK, BAND):
-        pointers, inside = band(keys_of(x, owned), owned, n, first, BAND, WIDTH)
-        gl.store(pointers, tile.slice(first, BAND).load(LAYOUT).to(gl.bfloat16, bitcast=True), inside)
-
-
-@jit
 def band_of(x: View, owned: Owned, n: tl.tensor, first: tl.tensor) -> tl.tensor:
     pointers, inside = band(keys_of(x, owned), owned, n, first, BAND, WIDTH)
     return wide(gl.load(pointers, inside, other=0.0, cache_modifier=".cg"))

@@ -28,7 +28,7 @@ from fla_edu.ops.engine.hopper.machine import (
     wait_for,
     wide,
 )
-from fla_edu.ops.engine.hopper.states import Ends, Kept, entering, kept_index, kept_state, leave
+from fla_edu.ops.engine.hopper.states import Ends, entering, kept_index, kept_state, leave
 from fla_edu.runtime.gluon import Shared, barrier, gl, jit
 
 
@@ -77,8 +77,7 @@ def scanner(
         if READS:
             oT = start(rounded, transposed(decayed.readers), TILE)
         if kept.states is not None:
-            states = Kept(states=kept.states, units=None)
-            gl.store(kept_state(states, kept_index(owned, n, 1), WIDTH, STATE), stateT.to(gl.bfloat16))
+            gl.store(kept_state(kept.states, kept_index(owned, n, 1), WIDTH, STATE), stateT.to(gl.bfloat16))
         if READS:
             oT = finish_with(oT, rounded)
 

@@ -13,8 +13,8 @@ from fla_edu.ops.engine.hopper.passes import Crew
 from fla_edu.runtime.launch import constant
 
 # On an H100, scanners with 16 registers fewer take the same time to within 2%.
-FORWARD = Crew(stages=2, average=168, solver=0, scanner=208)  # neither has a solver
-BACKWARD = Crew(stages=1, average=168, solver=0, scanner=224)
+FORWARD = Crew(average=168, scanner=208)
+BACKWARD = Crew(average=168, scanner=224)
 
 
 class How(NamedTuple):

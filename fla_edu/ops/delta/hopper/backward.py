@@ -172,7 +172,7 @@ def mover(
             wait_for(room.used, turn - 1)
         if later.GRADIENTS:
             if arriving:
-                fetch_state(room.stateT, later.kept, kept_index(owned, n, found.TILES))
+                fetch_state(room.stateT, later.kept.states, kept_index(owned, n, found.TILES))
             if turn > 0:
                 deliver(room.v, dv, owned, n + 1)
                 deliver(room.do, dq, owned, n + 1)
@@ -198,7 +198,7 @@ def mover(
             expect(do, owned, n - 1, x.K)
             if later.GRADIENTS:
                 expect(v, owned, n - 1, x.K)
-                expect_state(later.kept, kept_index(owned, n - 1, found.TILES), x.K)
+                expect_state(later.kept.states, kept_index(owned, n - 1, found.TILES), x.K)
 
 
 @jit

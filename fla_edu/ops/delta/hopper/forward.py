@@ -117,7 +117,7 @@ def scanner(
         scaled = (stateT * (unit * over(state_unit))).to(DTYPE)
         rounded = operand(scaled, DTYPE, TILE)
         if kept.states is not None:
-            gl.store(kept_state(kept, kept_index(owned, n, V // K), K, STATE), scaled)
+            gl.store(kept_state(kept.states, kept_index(owned, n, V // K), K, STATE), scaled)
         if kept.units is not None:
             gl.store(kept.units + kept_index(owned, n, V // K), state_unit)
         wait_for(keys.loaded, n)

@@ -107,11 +107,12 @@ def land() -> None:
 
 
 @jit
-def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor) -> None:
-    """The reverse of `fetch`."""
-    for first in gl.static_range(0, CHUNK, 32):
-        pointers, inside = band(x, owned, n, first, 32, tile.shape[1])
-        gl.store(pointers, tile.slice(first, 32).load(whole_rows(tile.shape[1], gl.num_warps())), inside)
+def deliver(tile: Shared, x: Head, owned: Owned, n: tl.tensor, ROWS: gl.constexpr = 32) -> None:
+    """The reverse of `fetch`, so many `ROWS` at a time. It moves bits, so the tile may have another dtype."""
+    for first in gl.static_range(0, CHUNK, ROWS):
+        pointers, inside = band(x, owned, n, first, ROWS, tile.shape[1])
+        rows = tile.slice(first, ROWS).load(whole_rows(tile.shape[1], gl.num_warps()))
+        gl.store(pointers, rows.to(x.first.dtype.element_ty, bitcast=True), inside)
 
 
 def are_aligned(*views: View | None) -> bool:

@@ -31,10 +31,10 @@ class Teams(NamedTuple):
 class Crew(NamedTuple):
     """The mover gets the registers that are left of the `average`. These follow the compiler's reports of spills."""
 
-    stages: int
     average: int  # 65,536 registers, over the threads of the programs on a multiprocessor
-    solver: int
     scanner: int
+    solver: int = 0  # these two are for a kernel that has a solver, and a choice of rings
+    stages: int = 0
 
     @property
     def teams(self) -> Teams:

@@ -113,22 +113,22 @@ def kept_index(owned: Owned, n: tl.tensor, TILES: gl.constexpr) -> tl.tensor:
 
 
 @jit
-def kept_state(kept: Kept, index: tl.tensor, K: gl.constexpr, LAYOUT: gl.constexpr) -> tl.tensor:
+def kept_state(states: tl.tensor, index: tl.tensor, K: gl.constexpr, LAYOUT: gl.constexpr) -> tl.tensor:
     """Pointers to a `stateT`.
 
     A product leaves eight columns of eight rows in each warp's register. In this order they are one line of memory, so
     the scanner stores them itself.
     """
     values, keys = gl.arange(0, K, gl.SliceLayout(1, LAYOUT)), gl.arange(0, K, gl.SliceLayout(0, LAYOUT))
-    return kept.states + index * (K * K) + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
+    return states + index * (K * K) + (values[:, None] * 8 + (keys // 8 * (8 * K) + keys % 8)[None, :])
 
 
 @jit
-def fetch_state(tile: Shared, kept: Kept, index: tl.tensor) -> None:
+def fetch_state(tile: Shared, states: tl.tensor, index: tl.tensor) -> None:
     """The `tile` is `in_lines`. In a swizzled one each line would be scattered over eight, at eight times the cost."""
-    async_load(tile, kept_state(kept, index, tile.shape[0], gl.BlockedLayout([1, 8], [32, 1], [1, 4], [1, 0])))
+    async_load(tile, kept_state(states, index, tile.shape[0], gl.BlockedLayout([1, 8], [32, 1], [1, 4], [1, 0])))
 
 
 @jit
-def expect_state(kept: Kept, index: tl.tensor, K: gl.constexpr) -> None:
-    prefetch(kept.states + index * (K * K) + 64 * gl.arange(0, K * K // 64, gl.BlockedLayout([1], [32], [4], [0])))
+def expect_state(states: tl.tensor, index: tl.tensor, K: gl.constexpr) -> None:
+    prefetch(states + index * (K * K) + 64 * gl.arange(0, K * K // 64, gl.BlockedLayout([1], [32], [4], [0])))
