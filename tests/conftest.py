@@ -63,10 +63,10 @@ def the_rows_own_kernels(request):
     """A plain row is about the portable kernels at any size, and a row for Hopper about the dtypes that it takes."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     kernel = getattr(given.get("op"), "kernel", None)
-    declined = {"hopper_forward_kernel": [torch.float32], "channel_forward_kernel": [torch.float32, torch.float16]}
+    for_hopper = kernel in ("hopper_forward_kernel", "channel_forward_kernel")
     if kernel in ("scan_kernel", "channel_prepare_kernel") or "card" in given:
         request.getfixturevalue("monkeypatch").setattr(choice, "PASSED", frozenset())
-    elif kernel in declined and (given.get("dtype") in declined[kernel] or given.get("backend") == "torch"):
+    elif for_hopper and (given.get("dtype") == torch.float32 or given.get("backend") == "torch"):
         pytest.skip("the plain row has this case")
 
 

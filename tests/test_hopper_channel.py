@@ -41,6 +41,7 @@ MANY = SHORT._replace(H=4)  # the gradient of `A_log` is one sum for each head, 
 pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
 on_hopper = functools.partial(in_teams, OURS)
 rules = pytest.mark.parametrize("rule", ["gla", "kda", "oja"])
+sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
 def with_gradients(op, x, **options):
@@ -68,9 +69,10 @@ def test_outputs_and_gradients(name, shape, strength):
 
 
 @rules
-def test_channels_that_never_decay_beside_ones_that_are_reset(rule):
+@sixteen_bits
+def test_channels_that_never_decay_beside_ones_that_are_reset(rule, dtype):
     op = OPERATORS[rule]
-    x = draw(op, SHORT)
+    x = draw(op, SHORT, dtype)
     g = x[op.gate]
     g[..., 0::4], g[..., 1::4], g[..., 2::8], g[:, 3::17, :, 3::4] = 0, -30, -math.inf, -math.inf
     with on_hopper():
@@ -99,17 +101,57 @@ def test_the_factors_leave_range_for_the_inputs(factor):
     assert_close({name: y if name == "dk" else y / factor for name, y in got.items()}, want, 1e-6)
 
 
+@pytest.mark.parametrize("backend", ["triton", "portable"])
 @pytest.mark.parametrize("strength", [16, 400])
-def test_glas_dg_with_steep_gates(strength):
-    """The bound is 1.5 times the peer's error in the benchmark."""
-    x = with_stronger_gates(GLA, draw(GLA, SHORT._replace(T=256), state=False), strength)
+def test_glas_gradients_with_steep_gates(strength, backend):
+    """The bounds are 1.5 times the peer's errors in the benchmark."""
+    x = with_stronger_gates(GLA, draw(GLA, SHORT._replace(T=192), state=False), strength)
+    with in_teams(OURS if backend == "triton" else {"channel_gradients_kernel"}):
+        errors = compare.errors(GLA, x, backend, ("o",))
+    assert errors["dg"] < 6.9e-4 and errors["dv"] < 2.49e-3
+
+
+@pytest.mark.parametrize("name", ["gla", "kda", "kda_raw", "oja_l2"])
+@pytest.mark.parametrize("strength", [1, 16, 400])
+def test_float16_keeps_its_digits(name, strength):
+    """Rounding the output to bfloat16 would alone be above this bound."""
+    op = OPERATORS[name]
+    x = with_stronger_gates(op, draw(op, SHORT._replace(T=100), torch.float16), strength)
+    with on_hopper(last_first=strength > 1):
+        errors = compare.errors(op, x, "triton")
+    assert_within({name: error for name, error in errors.items() if name != "dA_log"}, 1.2e-3)
+
+
+@rules
+@pytest.mark.parametrize(
+    ("factors", "gate"),
+    [
+        ({"q": 2**-8, "k": 2**-8, "v": 512, "beta": 65536, "S": 1e5, "o": 2**-8}, 1),
+        ({"q": 2**12, "k": 2**10, "v": 2**-3, "beta": 2**-20, "S": 2**-13, "o": 2**-12}, 4),
+        ({"q": 2**-10, "k": 2**-4, "v": 2**11, "o": 2**11, "beta": 2**-4}, 60),
+        ({"beta": 0, "v": 0}, 1),
+        ({"q": 0, "k": 0}, 400),
+    ],
+    ids=["states and updates", "scores", "gradients of the scores", "no writes", "no keys"],
+)
+def test_float16_keeps_its_range(rule, factors, gate):
+    """Tiles far beyond 65,504, or far below 1, where the results that are compared fit."""
+    op, other = OPERATORS[rule], {"k": "v", "v": "k"} if rule == "oja" else {}
+    x = with_stronger_gates(op, draw(op, SHORT, torch.float16), gate)
+    x = {name: t * factors.get(other.get(name, name), 1) for name, t in x.items()}
+    weights = {"o": draw(op, SHORT, torch.float16, seed=1)["q"] * factors.get("o", 1)}
     with on_hopper():
-        assert compare.errors(GLA, x, "triton", ("o",))["dg"] < 6.9e-4
+        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
+    fits = [name for name, t in want.items() if got[name].dtype != torch.float16 or t.abs().max() < 65504]
+    assert len(fits) >= 5 and not any(t.isnan().any() for t in got.values())
+    assert_close(*({name: y[name] for name in fits} for y in (got, want)), 2e-3)
 
 
+@sixteen_bits
 @pytest.mark.parametrize("rule", ["kda", "oja"])
-def test_steps_from_nothing_to_a_reflection(rule):
-    x = draw(OPERATORS[rule], SHORT)
+def test_steps_from_nothing_to_a_reflection(rule, dtype):
+    x = draw(OPERATORS[rule], SHORT, dtype)
     x["beta"][:, ::3], x["beta"][:, 1::9], x["beta"][:, 2::9] = 0, 1e-20, 2
     with on_hopper():
         check(OPERATORS[rule], x, "triton")
@@ -138,9 +180,10 @@ def test_rows_of_any_length_are_normalised():
 
 
 @rules
-def test_states_pass_through_whole_segments(rule):
+@sixteen_bits
+def test_states_pass_through_whole_segments(rule, dtype):
     op = OPERATORS[rule]
-    x = draw(op, SHORT._replace(T=192))
+    x = draw(op, SHORT._replace(T=192), dtype)
     with on_hopper(), segments_of(64):
         assert "combine_kernel" in check(op, x | {name: x[name] / 32 for name in op.extras}, "triton")
 
@@ -169,9 +212,10 @@ def test_keys_alike_lose_no_more_than_in_the_portable_kernels():
 
 
 @rules
-def test_a_nan_stays_in_its_document(rule):
+@sixteen_bits
+def test_a_nan_stays_in_its_document(rule, dtype):
     op, shape = OPERATORS[rule], SHORT._replace(T=30, offsets=(0, 9, 20, 28))
-    x = draw(op, shape)
+    x = draw(op, shape, dtype)
     spoilt = {name: t.clone() for name, t in x.items()}
     for name in x.keys() - {"S"}:
         spoilt[name][:, 9:20] = spoilt[name][:, 28:] = math.nan
@@ -194,10 +238,11 @@ def test_rows_that_start_anywhere_are_not_copied():
 
 
 @pytest.mark.gpu
+@sixteen_bits
 @pytest.mark.parametrize("name", ["kda_raw", "gla", "oja"])
-def test_it_is_repeatable_under_load(name):
+def test_it_is_repeatable_under_load(name, dtype):
     op, shape = OPERATORS[name], Shape(1, 16384, 16, 128, 128, offsets=(0, 77, 3000, 3001, 9000, 16384))
-    x = with_stronger_gates(op, draw(op, shape), 30)
+    x = with_stronger_gates(op, draw(op, shape, dtype), 30)
     busy, beside = torch.ones(2**26, device=DEVICE), torch.cuda.Stream()
     with on_hopper():
         first = everything(op, x, "triton", **packing(op, shape))
@@ -208,11 +253,11 @@ def test_it_is_repeatable_under_load(name):
             assert_same(everything(op, x, "triton", **packing(op, shape)), first)
 
 
-@pytest.mark.parametrize(("dtype", "K", "reason"), [(torch.float16, 128, "float16"), (torch.bfloat16, 64, "64 and")])
+@pytest.mark.parametrize(("dtype", "K", "reason"), [(torch.float32, 128, "float32"), (torch.float16, 64, "64 and")])
 def test_it_says_why_it_declines(dtype, K, reason):
     k, v = (torch.empty(1, 1, 1, width, dtype=dtype) for width in (K, 128))
     with admitted():
-        assert why_portable(k, v) == "" and reason in why_portable(k, v, g=k)
+        assert why_portable(v.half(), v.half(), g=v) == "" and reason in why_portable(k, v, g=k)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it is about the interpreter")
@@ -245,10 +290,12 @@ def test_new_sizes_compile_nothing(monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", ["kda_raw", "oja"])
-def test_they_compile_and_their_products_overlap(name):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("kda_raw", torch.bfloat16), ("kda", torch.float16), ("oja", torch.float16)], ids=str
+)
+def test_they_compile_and_their_products_overlap(name, dtype):
     op, shape = OPERATORS[name], Shape(1, 70, 2, 128, 128, offsets=(0, 1, 70))
-    x = inputs.draw(op, shape, torch.bfloat16, "cpu")
+    x = inputs.draw(op, shape, dtype, "cpu")
     with admitted(), compiling(90) as binaries:
         if op.mirrored:  # its backward is KDA's
             op(x, backend="triton", **shape.cu_seqlens("cpu"))

@@ -22,7 +22,7 @@ from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.channel.tables import FROM_START, TO_END, Tables, pairs_of, span_of
 from fla_edu.ops.common.activation import load_gate, load_gate_backward, new_dparameters
 from fla_edu.ops.common.pieces import VARYING
-from fla_edu.ops.common.products import dot, precisely, rounded
+from fla_edu.ops.common.products import dot, precisely, product, rounded
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer, Constant, View, optional_view, peel
 from fla_edu.ops.common.wy import nonzero
@@ -108,6 +108,8 @@ def channel_gradients_kernel(
 
         # 1. Their decays. An output has the gradient `scale * do`, and a guess `-dv`.
         like = tl.zeros((1,), known.states.dtype.element_ty)
+        REST: tl.constexpr = not x.ERASES and like.dtype == tl.bfloat16  # GLA has time for what rounding takes from dqk
+        rest = (scale * dqk - rounded(scale * dqk, like, plan.PRECISION)).to(like.dtype)
         dqk, dkk = rounded(scale * dqk, like, plan.PRECISION), rounded(-dkk, like, plan.PRECISION)
         from_start = tl.exp2(sums(gT, tl.trans(span_of(FROM_START, x.tables, plan))))
         dqT, dk_guessT = scale * dqT * from_start, -dk_guessT * from_start
@@ -120,6 +122,8 @@ def channel_gradients_kernel(
             here, d = level_of(level, finest, gT, x.tables, plan)
             earlier = tl.exp2(-d)
             dqT = precisely(kT * earlier, tl.trans(dqk * here), dqT * earlier)
+            if REST:
+                dqT = product(kT * earlier, tl.trans(rest * here), dqT, plan.PRECISION)
             if x.ERASES:
                 dk_guessT = precisely(kT * earlier, tl.trans(dkk * here), dk_guessT * earlier)
             dqT, dk_guessT = dqT * tl.exp2(d), dk_guessT * tl.exp2(d)
@@ -137,6 +141,8 @@ def channel_gradients_kernel(
             here, d = level_of(level, finest, gT, x.tables, plan)
             later = tl.exp2(d)
             dkT = precisely(qT * later, dqk * here, dkT * later)
+            if REST:
+                dkT = product(qT * later, rest * here, dkT, plan.PRECISION)
             if x.ERASES:
                 dkT = precisely(kT * later, dkk * here, dkT)
             dkT *= tl.exp2(-d)

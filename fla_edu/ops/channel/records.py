@@ -46,3 +46,4 @@ class Saved(NamedTuple):
     scores: Any = None
     gates: Any = None
     finest: Any = None
+    units: Any = None

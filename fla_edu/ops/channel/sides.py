@@ -36,16 +36,17 @@ class Sides(NamedTuple):
     ERASES: Constant  # there is a `beta`. A constant must come last: see `Job`
 
 
-def sides(call: Call, x: Inputs, options: Options, do: Tensor | None, tabled: bool = True) -> Sides:
+def sides(call: Call, x: Inputs, options: Options, do: Tensor | None, portable: bool = True) -> Sides:
     """A norm makes a copy. Weights for each token, as in the delta rules, spill more and take longer in all."""
-    q = call.view(normalised(x.q, call.working_dtype) if options.normalise_q else x.q)
-    k = call.view(normalised(x.k, call.working_dtype) if options.normalise_k else x.k)
+    dtype = call.working_dtype if portable else x.v.dtype
+    q = call.view(normalised(x.q, dtype) if options.normalise_q else x.q)
+    k = call.view(normalised(x.k, dtype) if options.normalise_k else x.k)
     v, do_view = call.view(x.v), optional_view(do, call.H)
     if options.mirrored:
         q, k, v, do_view = do_view, v, k, q
     g, beta = gate_of(x.g, of_g(x, options), call.H), gate_of(x.beta, of_beta(options), call.H)
     gates_dtype = torch.float32 if call.precision == "tf32x3" else torch.float16
-    made = tables.make(x.v, gates_dtype, call.working_dtype) if tabled else None
+    made = tables.make(x.v, gates_dtype, call.working_dtype) if portable else None
     return Sides(q=q, k=k, v=v, g=g, beta=beta, do=do_view, tables=made, ERASES=constant(x.beta is not None))
 
 

@@ -16,9 +16,11 @@ import torch
 import triton.language as tl
 
 from fla_edu.ops.channel.hopper import settings
+from fla_edu.ops.channel.hopper.dbeta import OF_THE_GUESSES, deliver_dbeta, empty_parts, leave_parts
 from fla_edu.ops.channel.hopper.forward import forward_pass
 from fla_edu.ops.channel.hopper.gates import Gates, bring_betas, expect_gates
 from fla_edu.ops.channel.hopper.gradients import (
+    TileUnits,
     Workroom,
     as_a_writer,
     as_readers,
@@ -28,9 +30,9 @@ from fla_edu.ops.channel.hopper.gradients import (
     scan_back,
     to_end_of,
 )
-from fla_edu.ops.channel.hopper.kept import KeptChunks, expect_tile, kept_tile
+from fla_edu.ops.channel.hopper.kept import KeptChunks, expect_tile, kept_tile, kept_units
 from fla_edu.ops.channel.hopper.raw import raw_gradient
-from fla_edu.ops.channel.hopper.rows import deliver_dbeta, normalise, through_the_norm
+from fla_edu.ops.channel.hopper.rows import deliver_times, normalise, through_the_norm
 from fla_edu.ops.channel.hopper.shapes import SQUARE, TILE, WIDTH, square_tile, wide_tile
 from fla_edu.ops.channel.hopper.spans import TOP, span, taken
 from fla_edu.ops.channel.levels import is_reset
@@ -45,6 +47,7 @@ from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish,
     in_lines,
+    noted,
     publish,
     send,
     signals,
@@ -73,14 +76,12 @@ class Outputs(NamedTuple):
     dv: Any
     dg: Any
     dbeta: Buffer
-    guesses: Buffer  # [chunks, H, CHUNK]: the paths that end in each guess, on their way from the scanner to the mover
+    parts: Buffer  # of `dbeta`
     dparameters: Buffer
     WANTED: Constant  # or else the launch only summarises, and the rest are None
 
 
-SUMMARY = Outputs(
-    dq=None, dk=None, dv=None, dg=None, dbeta=None, guesses=None, dparameters=None, WANTED=constant(False)
-)
+SUMMARY = Outputs(dq=None, dk=None, dv=None, dg=None, dbeta=None, parts=None, dparameters=None, WANTED=constant(False))
 
 
 @jit
@@ -97,8 +98,7 @@ def expect_keys(x: Sides, kept: KeptChunks, owned: Owned, n: tl.tensor) -> None:
     expect(keys_of(x.k, owned), owned, n, WIDTH)
     expect(keys_of(x.q, owned), owned, n, WIDTH)
     expect_tile(kept.scores, owned, n, CHUNK)
-    if x.ERASES:
-        expect_tile(kept.inverses, owned, n, CHUNK)
+    expect_tile(kept.inverses, owned, n, CHUNK)
 
 
 @jit
@@ -114,13 +114,16 @@ def mover(
             expect_values(x, kept, owned, n, out.WANTED)
             if not out.WANTED:  # such a turn is short
                 expect_keys(x, kept, owned, n)
-            bring_betas(x, gates, owned, n, turn)
+            bring_betas(x, gates, owned, n, turn, room.v.dtype == gl.float16)
         if turn > 0:
             wait_for(room.used, turn - 1)
             if out.dq is not None:
                 deliver(room.do, keys_of(out.dq, owned), owned, n + 1)
             if out.WANTED:
-                deliver(room.v, keys_of(out.dv, owned), owned, n + 1)
+                if x.ERASES and room.v.dtype == gl.float16:
+                    deliver_times(room.v, noted(room.dv_unit, turn - 1), out.dv, owned, n + 1)
+                else:
+                    deliver(room.v, keys_of(out.dv, owned), owned, n + 1)
                 if x.g.RAW:
                     expect_gates(x, owned, n + 1)
         if n >= 0:
@@ -137,8 +140,7 @@ def mover(
             fetch(room.k, keys_of(x.k, owned), owned, n, how.ALIGNED)
             fetch(room.q, keys_of(x.q, owned), owned, n, how.ALIGNED)
             async_load(room.scores, kept_tile(kept.scores, owned, n, CHUNK))
-            if x.ERASES:
-                async_load(room.inverse, kept_tile(kept.inverses, owned, n, CHUNK))
+            async_load(room.inverse, kept_tile(kept.inverses, owned, n, CHUNK))
             land()
             if how.NORMALISE:
                 normalise(room.k, 32)
@@ -150,21 +152,19 @@ def mover(
             if how.NORMALISE:
                 expect(keys_of(x.q, owned), owned, n + 1, WIDTH)
                 expect(keys_of(x.k, owned), owned, n + 1, WIDTH)
-            if x.ERASES:
-                expect(keys_of(x.v, owned), owned, n + 1, WIDTH)
             deliver(stage_of(gates.g, turn - 1), keys_of(out.dk, owned), owned, n + 1, 16)
             if how.NORMALISE:
                 through_the_norm(x.q, out.dq, owned, n + 1)
                 through_the_norm(x.k, out.dk, owned, n + 1)
             if x.ERASES:
-                deliver_dbeta(x, out.dv, out.guesses, out.dbeta, owned, n + 1, T)
+                deliver_dbeta(x, out.parts, stage_of(gates.betas, turn - 1), out.dbeta, owned, turn - 1, T)
 
 
 @jit
-def as_bits(x: tl.tensor) -> tl.tensor:
+def as_bits(x: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
     """A float32 tile as one of 16 bits and twice the width, for a place that has that dtype."""
     bits = x.to(gl.uint32, bitcast=True)
-    return gl.join(bits.to(gl.uint16), (bits >> 16).to(gl.uint16)).reshape([WIDTH, WIDTH]).to(gl.bfloat16, bitcast=True)
+    return gl.join(bits.to(gl.uint16), (bits >> 16).to(gl.uint16)).reshape([WIDTH, WIDTH]).to(DTYPE, bitcast=True)
 
 
 @jit
@@ -181,46 +181,47 @@ def pointers_to(x: View, owned: Owned, n: tl.tensor, t: tl.tensor, keys: tl.tens
 
 @jit
 def gradients(
-    x: Sides, out: Outputs, room: Workroom, gates: Gates, passing: tl.tensor, finest: tl.tensor, owned: Owned,
-    turn: tl.tensor, scale: tl.tensor,
+    x: Sides, out: Outputs, room: Workroom, gates: Gates, passing: tl.tensor, finest: tl.tensor, units: TileUnits,
+    owned: Owned, turn: tl.tensor, scale: tl.tensor,
 ) -> None:
     """Steps 5, 7 and 8, once `scan_back` has found `u` and `dv`."""
+    DTYPE: gl.constexpr = room.k.dtype
     n = owned.chunks - 1 - turn
     g, rows = stage_of(gates.g, turn), rows_of(owned, n, gl.SliceLayout(0, TILE))
-    of_the_scores(room, scale, x.ERASES)
-    dqT, dk_guessT = as_readers(room, g, finest, scale, x.ERASES)
+    pairs_unit = of_the_scores(room, units, scale, x.ERASES)
+    dqT, dk_guessT = as_readers(room, g, finest, units, pairs_unit, scale, x.ERASES)
 
     # 8. `netT` is the paths that end at each token, less those that start there. A query's own token stays out.
     netT = columns(room.q) * dqT
     barrier()
-    transposed(room.do).store((dqT + room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.k)).to(gl.bfloat16))
+    transposed(room.do).store((dqT + room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.k)).to(DTYPE))
     not_last = (rows.t & ~6)[None, :] < (rows.size - 1 - (rows.t & 6))[None, :]  # its paths would only have to cancel
     if x.ERASES:  # `dkT` takes in `dk_guessT`, to free registers; `netT` loses it again with the rest of `dkT`
         guesses = columns(room.k) * dk_guessT
         netT += gl.where(not_last, 2.0, 1.0) * guesses
-        gl.store(out.guesses + kept_index(owned, n, 1) * CHUNK + rows.t, gl.sum(guesses, 0))
+        leave_parts(out.parts, turn, OF_THE_GUESSES, guesses, 1.0)
     send(room.used, turn)
 
     # 5, 7. The key as a writer: into the leaving state, and for the chunk's own readers.
     dkT = start(room.dstate, transposed(room.u), TILE)
-    to_end = to_end_of(room, g)
+    to_end = to_end_of(room, g) * (units.dstate * units.u)
     dkT = finish(dkT) * to_end
     crossing = passing + gl.sum(gl.where(not_last, columns(room.k) * dkT, 0.0), 1)
-    parked = as_bits(netT)  # the loop has no registers for it
+    parked = as_bits(netT, DTYPE)  # the loop has no registers for it
     barrier()
     room.dstate.store(parked)
-    dkT = as_a_writer(room, g, dkT + dk_guessT, finest, x.ERASES)
+    dkT = as_a_writer(room, g, dkT + dk_guessT, finest, pairs_unit, x.ERASES)
     netT = from_bits(room.dstate.load(parked.type.layout)) - gl.where(not_last, columns(room.k) * dkT, 0.0)
     dkT += room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.q)
     gT = transposed(g).load(TILE)
     barrier()
-    transposed(g).store(dkT.to(gl.bfloat16).to(gl.float16, bitcast=True))
+    transposed(g).store(dkT.to(DTYPE).to(gl.float16, bitcast=True))
     send(room.done, turn)
 
     # 8. The paths that cross the chunk's end; then, going back, add those that end and drop those that start.
-    room.dqk.store(taken(gl.full([CHUNK, CHUNK], 1.0, gl.bfloat16, SQUARE), TOP, True, SQUARE))
+    room.dqk.store(taken(gl.full([CHUNK, CHUNK], 1.0, DTYPE, SQUARE), TOP, True, SQUARE))
     publish()
-    dgT = crossing[:, None] + precisely(netT, room.dqk, netT)
+    dgT = crossing[:, None] + precisely(netT, room.dqk, 1.0, netT)
     t, keys = rows.t[None, :], gl.arange(0, WIDTH, gl.SliceLayout(1, TILE))
     inside = (t & ~6) < rows.size - (t & 6)
     if x.g.RAW:
@@ -240,11 +241,14 @@ def scanner(
     publish()
     dstate = entering(ends, owned, WIDTH, WIDTH, False)
     for turn in tl.range(owned.chunks, disable_licm=True):
+        n = owned.chunks - 1 - turn
+        finest = gl.load(kept.finest + kept_index(owned, n, 1))
+        state_unit, scores_unit = kept_units(kept, owned, n)
+        dstate, passing, units = scan_back(
+            room, gates, dstate, turn, state_unit, scores_unit, out.parts, scale, x.ERASES, out.WANTED
+        )
         if out.WANTED:
-            finest = gl.load(kept.finest + kept_index(owned, owned.chunks - 1 - turn, 1))
-        dstate, passing = scan_back(room, gates, dstate, turn, scale, x.ERASES, out.WANTED)
-        if out.WANTED:
-            gradients(x, out, room, gates, passing, finest, owned, turn, scale)
+            gradients(x, out, room, gates, passing, finest, units, owned, turn, scale)
         else:
             send(room.used, turn)
             send(room.done, turn)
@@ -259,15 +263,16 @@ def channel_backward_kernel(
 ) -> None:
     """Every gradient of a piece. The grid is (piece, head). Lessons 09 and 20."""
     owned, needed = own(1, ends, order, cu_seqlens, T, N, segments, length, H)
+    DTYPE: gl.constexpr = x.k.data.dtype.element_ty
     if needed:
         room = Workroom(
-            stateT=gl.allocate_shared_memory(gl.bfloat16, [WIDTH, WIDTH], in_lines(WIDTH)), v=wide_tile(),
-            do=wide_tile(), fetched=signals(1), used=signals(1),
-            q=wide_tile(), k=wide_tile(), scores=square_tile(gl.bfloat16), inverse=square_tile(gl.float16),
-            loaded=signals(1), done=signals(1),
-            dstate=tiles(1, WIDTH, WIDTH, gl.bfloat16).index(0), u=wide_tile(), to_end=square_tile(gl.float16),
-            span=square_tile(gl.float16), dqk=square_tile(gl.bfloat16), dkk=square_tile(gl.bfloat16),
-            own=vectors(1, CHUNK).index(0),
+            stateT=gl.allocate_shared_memory(DTYPE, [WIDTH, WIDTH], in_lines(WIDTH)), v=wide_tile(DTYPE),
+            do=wide_tile(DTYPE), fetched=signals(1), dv_unit=vectors(1, 1), used=signals(1),
+            q=wide_tile(DTYPE), k=wide_tile(DTYPE), scores=square_tile(DTYPE),
+            inverse=square_tile(kept.inverses.dtype.element_ty), loaded=signals(1), done=signals(1),
+            dstate=tiles(1, WIDTH, WIDTH, DTYPE).index(0), u=wide_tile(DTYPE), to_end=square_tile(gl.float16),
+            span=square_tile(gl.float16), dqk=square_tile(DTYPE), dkk=square_tile(DTYPE),
+            own=vectors(1, CHUNK).index(0), maxima=vectors(1, WIDTH).index(0),
         )
         gates = Gates(g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(2, CHUNK), across=None, finest=None)
         gl.warp_specialize(
@@ -297,7 +302,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
             *call.pieces, H, settings.BACKWARD.teams, how, **settings.BACKWARD.options,
         )
 
-    def rows(dtype: torch.dtype = torch.bfloat16) -> View:
+    def rows(dtype: torch.dtype = x.v.dtype) -> View:
         return call.view(call.per_token(dtype, H, WIDTH.value))
 
     dfinal = oriented(upstream.dfinal, options)
@@ -305,7 +310,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     out = Outputs(
         dq=None if options.mirrored else rows(), dk=rows(), dv=rows(), dg=rows(x.g.dtype),
         dbeta=None if x.beta is None else call.per_token(x.beta.dtype, H),
-        guesses=None if x.beta is None else call.per_chunk(torch.float32, CHUNK.value),
+        parts=None if x.beta is None else empty_parts(call, plan.pieces * H),
         dparameters=new_dparameters(parts.g, call.chunks.slots, H, WIDTH.value), WANTED=constant(True),
     )
     dinitial = scan(

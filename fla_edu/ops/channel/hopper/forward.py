@@ -23,6 +23,7 @@ from fla_edu.ops.channel.hopper.previews import AFTER_A_PREVIEW, PLAIN, PREVIEW,
 from fla_edu.ops.channel.hopper.rows import normalise
 from fla_edu.ops.channel.hopper.scanners import Rings, mirrored_scanner, scanner
 from fla_edu.ops.channel.hopper.shapes import WIDTH, wide_tile, wide_tiles
+from fla_edu.ops.channel.hopper.units import leave_room
 from fla_edu.ops.channel.records import Inputs, Options, Saved
 from fla_edu.ops.channel.sides import Sides, oriented
 from fla_edu.ops.common.pieces import VARYING
@@ -30,7 +31,7 @@ from fla_edu.ops.common.tiles import View, optional_view
 from fla_edu.ops.engine.call import Call
 from fla_edu.ops.engine.hopper import inverse
 from fla_edu.ops.engine.hopper.copies import Owned, deliver, expect, fetch, keys_of, land, whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, operand, send, signals, stage_of, tiles, vectors, wait_for
+from fla_edu.ops.engine.hopper.machine import CHUNK, note, operand, send, signals, stage_of, tiles, vectors, wait_for
 from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split
 from fla_edu.ops.engine.hopper.schedule import Schedule, schedule
 from fla_edu.ops.engine.hopper.states import Ends
@@ -55,7 +56,7 @@ def invert(tile: Shared) -> None:
 @jit
 def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned: Owned, how: settings.How) -> None:
     """In each turn it solves chunk `n`, sees it out, and brings the next but one in its place."""
-    k, v = keys_of(x.k, owned), keys_of(x.v, owned)
+    k, v, asking = keys_of(x.k, owned), keys_of(x.v, owned), keys_of(x.do if x.q is None else x.q, owned)
     for n in tl.range(-2, owned.chunks, disable_licm=True):
         if x.ERASES and n >= 0:
             wait_for(rings.paired, n)
@@ -69,7 +70,7 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
         if n + 2 < owned.chunks:
             fetch(stage_of(rings.k, n + 2), k, owned, n + 2, how.ALIGNED)
             if o is not None:
-                fetch(stage_of(rings.q, n + 2), keys_of(x.do if x.q is None else x.q, owned), owned, n + 2, how.ALIGNED)
+                fetch(stage_of(rings.q, n + 2), asking, owned, n + 2, how.ALIGNED)
             expect(v, owned, n + 2, WIDTH)
             bring_gates(x, gates, kept, owned, n + 2)
             if how.NORMALISE:
@@ -77,11 +78,15 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
                 normalise(stage_of(rings.k, n + 2), CHUNK)
                 if o is not None:
                     normalise(stage_of(rings.q, n + 2), CHUNK)
+            elif rings.k_unit is not None:
+                land()
+                note(rings.k_unit, n + 2, leave_room(stage_of(rings.k, n + 2)))
+                note(rings.q_unit, n + 2, 1.0 if o is None else leave_room(stage_of(rings.q, n + 2)))
         if n + 3 < owned.chunks:
             expect_gates(x, owned, n + 3)
-            if how.NORMALISE:
+            if how.NORMALISE or rings.k_unit is not None:
                 expect(k, owned, n + 3, WIDTH)
-                expect(keys_of(x.q, owned), owned, n + 3, WIDTH)
+                expect(asking, owned, n + 3, WIDTH)
         if n >= 0:
             wait_for(rings.done, n)
             if o is not None:
@@ -103,19 +108,23 @@ def channel_forward_kernel(
 ) -> None:
     """`o`, and the state that leaves a piece. The grid is (piece, head). Lessons 09 and 20."""
     owned, needed = share(ends, order, cu_seqlens, T, N, segments, length, H, forgets, kind)
+    DTYPE: gl.constexpr = x.k.data.dtype.element_ty
+    SCALED: gl.constexpr = DTYPE == gl.float16 and not how.NORMALISE  # rows of length 1 leave room as they are
     if needed:
         rings = Rings(
-            q=wide_tiles(2), k=wide_tiles(2), v=wide_tiles(2), loaded=signals(2),
-            scores=tiles(2, CHUNK, CHUNK, gl.bfloat16), inverses=tiles(2, CHUNK, CHUNK, gl.float16), paired=signals(2),
-            solved=signals(2), decayed=signals(2), done=signals(2),
+            q=wide_tiles(2, DTYPE), k=wide_tiles(2, DTYPE), v=wide_tiles(2, DTYPE), loaded=signals(2),
+            scores=tiles(2, CHUNK, CHUNK, DTYPE), inverses=tiles(2, CHUNK, CHUNK, gl.float16 if x.ERASES else DTYPE),
+            paired=signals(2), solved=signals(2), decayed=signals(2), done=signals(2),
+            q_unit=vectors(4, 1) if SCALED else None, k_unit=vectors(4, 1) if SCALED else None,
+            maxima=vectors(1, WIDTH).index(0),
         )
         gates = Gates(  # the scanner needs the vectors for longer than the tile
             g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(4, CHUNK), across=vectors(4, WIDTH),
             finest=vectors(4, 1),
         )
-        both = tiles(1, WIDTH, WIDTH, gl.bfloat16).index(0)
+        both = tiles(1, WIDTH, WIDTH, DTYPE).index(0)
         guessers, writers = both.slice(0, CHUNK), both.slice(CHUNK, CHUNK)
-        decayed = Decayed(readers=wide_tile(), guessers=guessers, writers=writers, both=both)
+        decayed = Decayed(readers=wide_tile(DTYPE), guessers=guessers, writers=writers, both=both)
         if x.q is None and o is not None:
             diagonal = vectors(1, CHUNK).index(0)
             gl.warp_specialize(
@@ -158,7 +167,7 @@ def forward_pass(
             run(programs, ends, forgets=forgets, kind=kind.value)
 
     cuts = cuts or split(call, plan, summarise, initial=initial)  # where each piece of a long sequence starts from
-    o = call.per_token(torch.bfloat16, call.H, call.V)
+    o = call.per_token(call.like.dtype, call.H, call.V)
     kept = empty_kept(call, x.ERASES.value) if keeps else NOTHING
     final = scan(call, plan, partial(run, o=o, kept=kept), initial=initial, carries=cuts.carries, want_final=want_final)
     return Results(o=o, final=final, saved=Saved(**cuts._asdict(), **kept._asdict()))

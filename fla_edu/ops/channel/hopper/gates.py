@@ -8,19 +8,19 @@ from fla_edu.ops.channel.hopper.kept import KeptChunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
 from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
 from fla_edu.ops.channel.hopper.spans import TOP
-from fla_edu.ops.channel.levels import REACH, stretched
+from fla_edu.ops.channel.hopper.units import reach
+from fla_edu.ops.channel.levels import stretched
 from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.channel.tables import UNIT
 from fla_edu.ops.common.activation import load_gate
 from fla_edu.ops.common.wy import nonzero
 from fla_edu.ops.engine.hopper.copies import HALVES, Owned, keys_of, rows_of, size_of, start_of, whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, prefetch, stage_of
+from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, note, noted, prefetch, stage_of
 from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import Shared, gl, jit
 
 ROWS = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # each warp has 16 whole rows
 QUARTERS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # and of those, one sum for each channel
-MOST = gl.constexpr(UNIT.value * (REACH.value - 1))  # of a sum of `stretched` gates, with a margin for their rounding
 
 
 class Gates(NamedTuple):
@@ -33,16 +33,26 @@ class Gates(NamedTuple):
 
 
 @jit
-def bring_betas(x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor) -> None:
-    """For the piece's chunk `n`, which is the teams' chunk `turn`."""
+def bring_betas(
+    x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor, FOR_FLOAT16: gl.constexpr = False
+) -> None:
+    """For the piece's chunk `n`, which is the teams' chunk `turn`.
+
+    A tile of `dv` in float16 has one unit. So that no row of it vanishes, the backward raises the tiniest steps
+    further than `nonzero` does: to the last of the largest one's digits in float32.
+    """
     if x.ERASES:
         beta = load_gate(x.beta, owned.piece.batch, owned.head, rows_of(owned, n, TOKENS))
+        if FOR_FLOAT16:
+            least = gl.maximum(gl.max(gl.abs(beta), 0), 2.0**-24) * 2.0**-22
+            beta = gl.where(gl.abs(beta) < least, least, beta)
         stage_of(gates.betas, turn).store(nonzero(beta))
 
 
 @jit
-def reach_of(g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def reach_of(g: tl.tensor, REACH: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The coarsest level each of whose half blocks is within `REACH`; and each channel's sum over the chunk."""
+    MOST: gl.constexpr = UNIT * (REACH - 1)  # of a sum of `stretched` gates, with a margin for their rounding
     within = gl.full([4, WIDTH], 0, gl.int32, QUARTERS)
     for level in gl.static_range(1, TOP):  # all this stays inside a thread
         g = gl.sum(g.reshape([CHUNK >> level, 2, WIDTH]), 1)
@@ -62,9 +72,9 @@ def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.te
     bring_betas(x, gates, owned, n, n)
     g = stretched(quickly_activated(x.g, g, inside, owned.head, keys, WIDTH), gl.float32)
     stage_of(gates.g, n).store(g.to(gl.float16))
-    finest, total = reach_of(g)
+    finest, total = reach_of(g, reach(x.k.data.dtype.element_ty))
     stage_of(gates.across, n).store(gl.exp2(total / UNIT))
-    stage_of(gates.finest, n).store(gl.full([1], 0.0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + finest)
+    note(gates.finest, n, finest)
     if kept.gates is not None:
         gl.store(kept_tile(kept.gates, owned, n, WIDTH), stage_of(gates.g, n).load(whole_rows(WIDTH)))
         gl.store(kept.finest + kept_index(owned, n, 1), finest)
@@ -72,7 +82,7 @@ def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.te
 
 @jit
 def finest_of(gates: Gates, n: tl.tensor) -> tl.tensor:
-    return gl.sum(stage_of(gates.finest, n).load(gl.BlockedLayout([1], [32], [8], [0])), 0).to(gl.int32)
+    return noted(gates.finest, n).to(gl.int32)
 
 
 @jit

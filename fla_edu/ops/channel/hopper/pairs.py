@@ -37,26 +37,37 @@ def weighed(x: Shared, factor: tl.tensor) -> tl.tensor:
 
 
 @jit
-def minus_beta(betas: Shared) -> tl.tensor:
-    return minus(betas.load(gl.SliceLayout(1, SQUARE)))[:, None]
+def of_minus_A(kk: tl.tensor, betas: Shared, k_unit: tl.tensor) -> tl.tensor:
+    return (minus(k_unit * k_unit * betas.load(gl.SliceLayout(1, SQUARE)))[:, None] * kk).to(gl.float16)
+
+
+@jit
+def in_16_bits(x: tl.tensor, DTYPE: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`x` rounded, and what that took from it."""
+    rounded = x.to(DTYPE)
+    return rounded, (x - wide(rounded)).to(DTYPE)
 
 
 @jit
 def pairs(
-    q: Shared, k: Shared, g: Shared, betas: Shared, finest: tl.tensor, decayed: Decayed, scale: tl.tensor,
-    READS: gl.constexpr, ERASES: gl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scores if it `READS` and `-A` if it `ERASES`, in 16 bits; and the gates' sums from the chunk's start.
+    q: Shared, k: Shared, g: Shared, betas: Shared, k_unit: tl.tensor, finest: tl.tensor, decayed: Decayed,
+    READS: gl.constexpr, ERASES: gl.constexpr, REST: gl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The unscaled scores if it `READS`, the `REST` that rounding takes from them, and `-A` if it `ERASES`, in 16 bits;
+    and the gates' sums from the chunk's start.
 
     A factor that overflows meets only pairs that its level does not take, so none is clamped.
     """
-    scores = gl.full([CHUNK, CHUNK], 0.0, gl.bfloat16, SQUARE)
+    scores, rest = gl.full([CHUNK, CHUNK], 0.0, k.dtype, SQUARE), gl.full([CHUNK, CHUNK], 0.0, k.dtype, SQUARE)
     minus_A = gl.full([CHUNK, CHUNK], 0.0, gl.float16, SQUARE)
     if READS:
         own = start(q, transposed(k), SQUARE)
     d = sums(TOP, g)
     if READS:  # each query's own key has not decayed
-        scores = between((scale * finish(own)).to(gl.bfloat16), tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
+        high, low = in_16_bits(finish(own), k.dtype)
+        scores = between(high, tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
+        if REST:
+            rest = between(low, tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
 
     # On a coarse level a token is only the later of its pairs, or only the earlier. So it needs only one factor.
     for level in tl.range(TOP, finest, -1, disable_licm=True):
@@ -72,9 +83,12 @@ def pairs(
             kk = start(decayed.writers, transposed(decayed.writers), SQUARE)
         d = sums(level - 1, g)
         if READS:
-            scores += taken((scale * finish(qk)).to(gl.bfloat16), level, False, SQUARE)
+            high, low = in_16_bits(finish(qk), k.dtype)
+            scores += taken(high, level, False, SQUARE)
+            if REST:
+                rest += taken(low, level, False, SQUARE)
         if ERASES:
-            minus_A += taken((minus_beta(betas) * finish(kk)).to(gl.float16), level, False, SQUARE)
+            minus_A += taken(of_minus_A(finish(kk), betas, k_unit), level, False, SQUARE)
 
     barrier()
     decayed.writers.store(weighed(k, gl.exp2(minus(d))))
@@ -89,22 +103,24 @@ def pairs(
         kk = start(decayed.guessers, transposed(decayed.writers), SQUARE)
     d = sums(FROM_START, g)
     if READS:
-        scores += taken((scale * finish(qk)).to(gl.bfloat16), finest, True, SQUARE)
+        high, low = in_16_bits(finish(qk), k.dtype)
+        scores += taken(high, finest, True, SQUARE)
+        if REST:
+            rest += taken(low, finest, True, SQUARE)
     if ERASES:
-        minus_A += taken((minus_beta(betas) * finish(kk)).to(gl.float16), finest, True, SQUARE)
-    return scores, minus_A, d
+        minus_A += taken(of_minus_A(finish(kk), betas, k_unit), finest, True, SQUARE)
+    return scores, rest, minus_A, d
 
 
 @jit
 def decay(
-    q: Shared, k: Shared, g: Shared, from_start: tl.tensor, decayed: Decayed, scale: tl.tensor, READS: gl.constexpr,
-    ERASES: gl.constexpr,
+    q: Shared, k: Shared, g: Shared, from_start: tl.tensor, decayed: Decayed, READS: gl.constexpr, ERASES: gl.constexpr
 ) -> None:
     """Fill `decayed` for the scan. All warps must have finished the products that read it."""
     left = span(TO_END, SPAN)
     to_end = start(left, g, WIDE)
     if READS:
-        decayed.readers.store(weighed(q, scale * from_start))
+        decayed.readers.store(weighed(q, from_start))
     if ERASES:
         decayed.guessers.store(weighed(k, minus(from_start)))
     decayed.writers.store(weighed(k, gl.exp2(finish_with(to_end, left))))

@@ -5,18 +5,19 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fla_edu.ops.channel.hopper.gates import Gates, betas_of, finest_of
-from fla_edu.ops.channel.hopper.kept import KeptChunks
+from fla_edu.ops.channel.hopper.kept import KeptChunks, keep_state
 from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighed
 from fla_edu.ops.channel.hopper.previews import PREVIEW, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, taken
-from fla_edu.ops.channel.levels import REACH
+from fla_edu.ops.channel.hopper.units import SHORTENED, in_layout, reach
 from fla_edu.ops.channel.tables import TO_END
 from fla_edu.ops.engine.hopper.copies import Owned
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish,
     finish_with,
+    noted,
     operand,
     places,
     publish,
@@ -28,7 +29,8 @@ from fla_edu.ops.engine.hopper.machine import (
     wait_for,
     wide,
 )
-from fla_edu.ops.engine.hopper.states import Ends, entering, kept_index, kept_state, leave
+from fla_edu.ops.engine.hopper.ranges import measure, narrowed, over, store_in_range
+from fla_edu.ops.engine.hopper.states import Ends, entering, leave
 from fla_edu.runtime.gluon import Shared, barrier, gl, jit
 
 
@@ -40,11 +42,22 @@ class Rings(NamedTuple):
     v: Shared  # and later `o`
     loaded: Shared  # the mover's signal that these and the gates are there
     scores: Shared
-    inverses: Shared  # at first `-A`
+    inverses: Shared  # at first `-A`; for GLA, as in `KeptChunks`
     paired: Shared  # the scanner's signal that these two are there
     solved: Shared  # the mover's, for the inverse
     decayed: Shared  # the scanner's, that it is done with `q`, `k` and `g`
     done: Shared  # and with the rest
+    q_unit: Shared  # these two are from `leave_room`, or None
+    k_unit: Shared
+    maxima: Shared  # for the scanner to `measure` in
+
+
+@jit
+def units_of(rings: Rings, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if rings.k_unit is None:
+        return 1.0, 1.0
+    else:
+        return noted(rings.q_unit, n), noted(rings.k_unit, n)
 
 
 @jit
@@ -53,52 +66,59 @@ def scanner(
     owned: Owned, scale: tl.tensor, ERASES: gl.constexpr,
 ) -> None:
     READS: gl.constexpr = not ends.SUMMARISE
+    REST: gl.constexpr = not ERASES and kept.inverses is not None
+    DTYPE: gl.constexpr = rings.k.dtype
     stateT = entering(ends, owned, WIDTH, WIDTH)
     for n in tl.range(owned.chunks, disable_licm=True):
         q, k, g, vT = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(gates.g, n), transposed(stage_of(rings.v, n))
+        state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
+        q_unit, k_unit = units_of(rings, n)
 
         # 1, 2. The scores, `-A` for the mover, and the decays.
         betas, d = stage_of(gates.betas, n), gl.full([CHUNK, WIDTH], 0.0, gl.float32, WIDE)
         if READS or ERASES:
-            scores, minus_A, d = pairs(q, k, g, betas, finest_of(gates, n), decayed, scale, READS, ERASES)
-        if ERASES:
-            stage_of(rings.inverses, n).store(minus_A)
+            scores, rest, minus_A, d = pairs(q, k, g, betas, k_unit, finest_of(gates, n), decayed, READS, ERASES, REST)
+        if ERASES or REST:
+            stage_of(rings.inverses, n).store(minus_A if ERASES else rest)
         if READS:
             stage_of(rings.scores, n).store(scores)
         send(rings.paired, n)
-        decay(q, k, g, gl.exp2(d), decayed, scale, READS, ERASES)
+        decay(q, k, g, gl.exp2(d), decayed, READS, ERASES)
         send(rings.decayed, n)
 
         # 3, 4. The keys and the queries read the entering state.
-        rounded = operand(stateT, gl.bfloat16, TILE)
+        rounded = operand(stateT * over(state_unit), DTYPE, TILE)
         if ERASES:
             guessT = start(rounded, transposed(decayed.guessers), TILE)
         if READS:
             oT = start(rounded, transposed(decayed.readers), TILE)
         if kept.states is not None:
-            gl.store(kept_state(kept.states, kept_index(owned, n, 1), WIDTH, STATE), stateT.to(gl.bfloat16))
+            keep_state(kept, owned, n, (stateT * over(state_unit)).to(DTYPE), state_unit, q_unit * k_unit)
         if READS:
             oT = finish_with(oT, rounded)
 
         # 3. The updates. GLA's are its values.
         if ERASES:
-            aloneT = betas_of(gates, n) * (wide(vT.load(TILE)) + finish_with(guessT, rounded))
-        stateT *= stage_of(gates.across, n).load(gl.SliceLayout(0, STATE))[None, :]
+            aloneT = betas_of(gates, n) * (wide(vT.load(TILE)) + state_unit * k_unit * finish_with(guessT, rounded))
+        across = stage_of(gates.across, n).load(gl.SliceLayout(0, STATE))[None, :]
         if ERASES:
+            stateT *= across
             wait_for(rings.solved, n)
-            uT = solved(aloneT, transposed(stage_of(rings.inverses, n))).to(gl.bfloat16)
+            updates, unit = narrowed(k_unit * solved(aloneT, transposed(stage_of(rings.inverses, n))), DTYPE, TILE)
+            stateT *= over(in_layout(unit, STATE))
         else:
-            uT = vT.load(TILE)
+            updates, unit = operand(vT.load(TILE), DTYPE, TILE), k_unit
+            stateT *= across * over(unit)
 
-        # 4. Attend inside the chunk, and write the chunk into the state.
-        updates, written = operand(uT, gl.bfloat16, TILE), operand(uT, gl.bfloat16, STATE)
+        # 4. Attend inside the chunk, and write the chunk into the state. Both are in the updates' unit.
+        written = operand(updates, DTYPE, STATE)
         if READS:
-            oT = start_adding(updates, transposed(stage_of(rings.scores, n)), oT)
+            oT = start_adding(updates, transposed(stage_of(rings.scores, n)), oT * (state_unit * over(unit)))
         leaving = start_adding(written, decayed.writers, stateT)
         if READS:
-            vT.store(finish_with(oT, updates, 1).to(gl.bfloat16))
-        stateT = finish_with(leaving, written)
+            vT.store((finish_with(oT, updates, 1) * (scale * q_unit * unit)).to(DTYPE))
+        stateT = finish_with(leaving, written) * in_layout(unit, STATE)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)
     if forgets is not None:
@@ -115,10 +135,10 @@ def recall(
         d = sums(level, g)
         barrier()
         weights.store(taken(scores, level, level == finest, SQUARE))
-        written.store(weighed(k, gl.exp2(gl.minimum(minus(d), REACH))))
+        written.store(weighed(k, gl.exp2(gl.minimum(minus(d), reach(k.dtype)))))
         publish()
         part = start(weights, written, WIDE)
-        later = gl.exp2(gl.minimum(d, REACH))
+        later = gl.exp2(gl.minimum(d, reach(k.dtype)))
         o += later * finish(part)
     return o
 
@@ -128,18 +148,23 @@ def mirrored_scanner(
     rings: Rings, gates: Gates, decayed: Decayed, own: Shared, ends: Ends, owned: Owned, scale: tl.tensor
 ) -> None:
     """Oja's state follows KDA's rule. Its output is a read from the values' side, as in `../recall.py`."""
+    DTYPE: gl.constexpr = rings.k.dtype
+    SHORTER: gl.constexpr = SHORTENED if DTYPE == gl.float16 else 1.0
     stateT = entering(ends, owned, WIDTH, WIDTH)
     for n in tl.range(owned.chunks, disable_licm=True):
         asking, k, v, g = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(rings.v, n), stage_of(gates.g, n)
+        state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
+        q_unit, k_unit = units_of(rings, n)
 
         # 2. `-A`, for the mover.
-        _, minus_A, d = pairs(asking, k, g, stage_of(gates.betas, n), finest_of(gates, n), decayed, scale, False, True)
+        betas = stage_of(gates.betas, n)
+        _, _, minus_A, d = pairs(asking, k, g, betas, k_unit, finest_of(gates, n), decayed, False, True)
         stage_of(rings.inverses, n).store(minus_A)
         send(rings.paired, n)
 
         # 4. The entering state's answer. That sums over its rows, so the tensor cores need it in shared memory.
-        decayed.both.store(stateT.to(gl.bfloat16))
+        decayed.both.store((stateT * over(state_unit)).to(DTYPE))
         publish()
         o = start(asking, decayed.both, WIDE)
         from_start = gl.exp2(d)
@@ -150,23 +175,26 @@ def mirrored_scanner(
         decayed.guessers.store(weighed(k, minus(from_start)))  # `decay` would overlap these, and spill `o`
         decayed.writers.store(weighed(k, gl.exp2(sums(TO_END, g))))
         publish()
-        rounded = operand(stateT, gl.bfloat16, TILE)
-        guessT = finish_with(start(rounded, transposed(decayed.guessers), TILE), rounded)
+        rounded = operand(stateT * over(state_unit), DTYPE, TILE)
+        guessT = state_unit * k_unit * finish_with(start(rounded, transposed(decayed.guessers), TILE), rounded)
         aloneT = betas_of(gates, n) * (wide(transposed(v).load(TILE)) + guessT)
         stateT *= stage_of(gates.across, n).load(gl.SliceLayout(0, STATE))[None, :]
         wait_for(rings.solved, n)
-        transposed(decayed.readers).store(solved(aloneT, transposed(stage_of(rings.inverses, n))).to(gl.bfloat16))
+        uT = k_unit * solved(aloneT, transposed(stage_of(rings.inverses, n)))
+        unit = store_in_range(transposed(decayed.readers), uT, rings.maxima)
         publish()
 
         # 4. Write the chunk into the state, and attend inside it. These scores have no decay in them.
         scores = start(asking, transposed(decayed.readers), SQUARE)
-        leaving = start_adding(transposed(decayed.readers), decayed.writers, stateT)
+        leaving = start_adding(transposed(decayed.readers), decayed.writers, stateT * over(unit))
         i, j = places(SQUARE)
-        scores = finish(scores, 1)
+        scores = finish(scores, 1) * SHORTER
         own.store(gl.sum(gl.where(i == j, scores, 0.0), 1))
-        stateT = finish(leaving)
-        o = recall(o, scores.to(gl.bfloat16), k, g, stage_of(rings.scores, n), decayed.guessers, finest_of(gates, n))
-        v.store((scale * (o + own.load(gl.SliceLayout(1, WIDE))[:, None] * wide(k.load(WIDE)))).to(gl.bfloat16))
+        stateT = finish(leaving) * unit
+        o *= state_unit * over(unit) * SHORTER
+        o = recall(o, scores.to(DTYPE), k, g, stage_of(rings.scores, n), decayed.guessers, finest_of(gates, n))
+        o += own.load(gl.SliceLayout(1, WIDE))[:, None] * wide(k.load(WIDE))
+        v.store((o * (scale * q_unit * unit / SHORTER)).to(DTYPE))
         send(rings.decayed, n)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)

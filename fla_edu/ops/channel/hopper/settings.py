@@ -28,6 +28,6 @@ def left_to_the_host(options: Options) -> Options:
 
 
 def given(call: Call, x: Inputs, options: Options, do: Tensor | None) -> tuple[Sides, How]:
-    parts = sides(call, x, left_to_the_host(options), do, tabled=False)
+    parts = sides(call, x, left_to_the_host(options), do, portable=False)
     aligned, normalise = are_aligned(parts.q, parts.k, parts.v, parts.do), options.normalise_k and not options.mirrored
     return parts, How(ALIGNED=constant(aligned), NORMALISE=constant(normalise))

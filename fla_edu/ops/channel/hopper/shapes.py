@@ -1,6 +1,5 @@
 """The tiles of both kernels, and their layouts among the eight warps of a scanner."""
 
-
 import triton.language as tl
 
 from fla_edu.ops.engine.hopper.machine import CHUNK, finish_with, in_columns, in_rows, start, tiles
@@ -15,13 +14,13 @@ SQUARE = gl.constexpr(in_columns(8, CHUNK.value))
 
 
 @jit
-def wide_tiles(STAGES: gl.constexpr) -> Shared:
-    return tiles(STAGES, CHUNK, WIDTH, gl.bfloat16)
+def wide_tiles(STAGES: gl.constexpr, DTYPE: gl.constexpr) -> Shared:
+    return tiles(STAGES, CHUNK, WIDTH, DTYPE)
 
 
 @jit
-def wide_tile() -> Shared:
-    return wide_tiles(1).index(0)
+def wide_tile(DTYPE: gl.constexpr) -> Shared:
+    return wide_tiles(1, DTYPE).index(0)
 
 
 @jit

@@ -31,12 +31,10 @@ def why_portable(k: Tensor, v: Tensor, g: Tensor | None = None) -> str:
     K, V = k.shape[-1], v.shape[-1]
     if reason := untested(v.device):
         return reason
-    if g is not None and g.ndim == 4:
-        if v.dtype != torch.bfloat16:  # a level's factors need its range
-            return f"with a gate for each channel they need bfloat16, and the inputs are {v.dtype}"
-        return "" if K == V == 128 else f"with a gate for each channel they need heads of 128, not {K} and {V}"
     if v.dtype not in (torch.bfloat16, torch.float16):
         return f"they need 16 bits, and the inputs are {v.dtype}"
+    if g is not None and g.ndim == 4:
+        return "" if K == V == 128 else f"with a gate for each channel they need heads of 128, not {K} and {V}"
     if K not in (64, 128) or V % K:
         return f"they need keys of 64 or 128 and values of a multiple of that, not {K} and {V}"
     return ""

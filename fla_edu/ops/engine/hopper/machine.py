@@ -70,6 +70,17 @@ def stage_of(ring: Shared, n: tl.tensor) -> Shared:
 
 
 @jit
+def note(ring: Shared, n: tl.tensor, number: tl.tensor) -> None:
+    """Leave a number for another team, in a ring of vectors of one."""
+    stage_of(ring, n).store(gl.full([1], 0.0, gl.float32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) + number)
+
+
+@jit
+def noted(ring: Shared, n: tl.tensor) -> tl.tensor:
+    return gl.sum(stage_of(ring, n).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+
+@jit
 def send(signal: Shared, n: tl.tensor) -> None:
     """One thread gives the signal for chunk `n`, once the whole team has come this far."""
     barrier()
