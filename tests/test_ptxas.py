@@ -14,7 +14,7 @@ from fla_edu.classroom.editions import originals
 from fla_edu.contract import inputs, own
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.ops.decay import quadratic, settings
-from fla_edu.runtime import ptxas
+from fla_edu.runtime import descriptors, ptxas
 from fla_edu.runtime.guard import gpu, guarding
 
 PTX = """
@@ -38,6 +38,46 @@ def test_so_is_a_descriptor_without_a_swizzle():
     assert f"lower, {0x8_0020}; mov.b64 %rd2, {{lower, {0x80}}};" in after
 
 
+NEWEST = """.entry NAME(
+.reg .b32 \t%r<10>;
+bfe.u32 \t%r1, %r9, 4, 15;
+add.s32 \t%r2, %r1, 518;
+cvt.u64.u32 \t%rd1, %r2;
+or.b64 \t%rd2, %rd1, -4611685949707911136;
+wgmma.fence.sync.aligned;
+wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%r3}, %rd22, %rd2, 0, 1, 1, 1;
+"""
+
+
+@pytest.mark.parametrize("joined", ["or.b64", "add.s64"])
+def test_a_descriptor_is_built_beside_its_product(joined):
+    _, registers, *_, zero, _, product = descriptors.beside_their_products(NEWEST.replace("or.b64", joined)).splitlines()
+    assert ".reg .b32 %zero" in registers and "mul.lo.u32 %zero" in zero
+    assert f"%r1, %zero; add.u32 lower1, lower1, {518 + 32}; mov.b64 whole1, {{lower1, {0xC0000010}}}; wg" in product
+    assert "%rd22, whole1, 0" in product
+
+
+@pytest.mark.parametrize("again", ["mov.b32 %r1, %r7;", "{ ld.shared.v2.b32 {%r7, %r1}, [%r8]; }"])
+def test_an_address_that_changes_is_not_read_again(again):
+    assert "%r2, %zero; add.u32 lower1, lower1, 32;" in descriptors.beside_their_products(NEWEST + again)
+
+
+def test_any_other_operand_is_left_alone():
+    for ptx in NEWEST + "mov.b64 %rd2, %rd7;", NEWEST.replace("or.b", "@%p1 or.b"):
+        assert "%rd22, %rd2, 0" in descriptors.beside_their_products(ptx)
+
+
+@pytest.mark.parametrize(
+    ("release", "kernel", "switch", "moved"),
+    [((3, 9), "any", "1", True), ((3, 9), "any", "0", False), ((3, 6), "any", "1", False), ((3, 6), "busy", "1", True)],
+)
+def test_which_kernels_descriptors_are_moved(release, kernel, switch, moved, monkeypatch):
+    monkeypatch.setattr(ptxas, "triton_release", lambda: release)
+    monkeypatch.setattr(descriptors, "CROWDED", {"busy"})
+    monkeypatch.setenv("FLA_EDU_DESCRIPTORS", switch)
+    assert ("%zero" in ptxas.rewritten(NEWEST.replace("NAME", kernel))) == moved
+
+
 def test_a_hook_of_the_users_still_runs_and_is_put_back(monkeypatch):
     def theirs(*arguments):
         if not arguments:
@@ -45,19 +85,20 @@ def test_a_hook_of_the_users_still_runs_and_is_put_back(monkeypatch):
         arguments[1]["ptx"] = lambda source, metadata: PTX
 
     monkeypatch.setattr(ptxas, "is_needed", lambda: True)
+    monkeypatch.setattr(ptxas, "triton_release", lambda: (3, 6))
     monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", theirs)
     stages = {}
     with pytest.raises(KeyError), ptxas.guarded():
         hook = triton.knobs.runtime.add_stages_inspection_hook
         raise KeyError
     hook(None, stages, None, None, 90)
-    assert stages["ptx"](None, None) == ptxas.split_descriptors(PTX)
+    assert stages["ptx"](None, None) == ptxas.split_descriptors(PTX) != PTX
     assert hook()[0].startswith("their key") and triton.knobs.runtime.add_stages_inspection_hook is theirs
 
 
 @pytest.mark.parametrize(
     ("architecture", "release", "needed"),
-    [(90, (3, 6), True), (90, (3, 8), True), (90, (3, 9), False), (86, (3, 6), False)],
+    [(90, (3, 6), True), (90, (3, 8), True), (90, (3, 9), True), (90, (3, 10), False), (86, (3, 6), False)],
 )
 def test_the_guard_is_on_only_where_it_is_needed(architecture, release, needed, monkeypatch):
     monkeypatch.setattr(ptxas, "triton_release", lambda: release)

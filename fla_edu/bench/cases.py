@@ -45,7 +45,6 @@ LAYER = {  # H * V is the hidden size
 DELTA = {  # calls that models make, and those that are hardest for Hopper's own kernels
     "heads": Shape(1, 8192, 64, 128, 128),
     "slow": Shape(1, 32768, 16, 128, 128),
-    "half": Shape(8, 4096, 16, 128, 128),
 }
 QWEN = {
     "qwen": LAYER["batch"]._replace(group=2),
@@ -72,6 +71,7 @@ SHAPES = {
     **MODEL,  # H * K is its hidden size; each layer has the head sizes of its paper
     **LAYER,
     **DELTA,
+    "half": Shape(8, 4096, 16, 128, 128),
     **QWEN,
     **BOUNDED,
     "kimi": Shape(8, 4096, 32, 128, 128),
@@ -137,27 +137,29 @@ HOSTED = {  # model types of transformers
     "bamba": Subject(("hosted",), (), needs=("transformers",)),
 }
 VARIANTS = {
-    "retention": Subject((*MAIN, *RACE), ("chunk_retention",), "fused_chunk_retention", softmax=True),
-    "simple_gla": Subject(MAIN, ("chunk_simple_gla",), "fused_chunk_simple_gla"),
-    "based": Subject((*MAIN, "wide", *RACE), ("fused_chunk_based", "parallel_based"), **_BASED),
+    "retention": Subject((*MAIN, "half", *RACE), ("chunk_retention",), "fused_chunk_retention", softmax=True),
+    "simple_gla": Subject((*MAIN, "half"), ("chunk_simple_gla",), "fused_chunk_simple_gla"),
+    "based": Subject((*MAIN, "half", "wide", *RACE), ("fused_chunk_based", "parallel_based"), **_BASED),
     "lightning": Subject(("train",), ("chunk_lightning_attn",), kernels_of="retention"),
-    "linear_normalised": Subject(("train",), ("chunk_linear_attn",)),
+    "linear_normalised": Subject(("train", "half"), ("chunk_linear_attn",)),
     "retention_decode": Subject(DECODE, ("fused_recurrent_retention",)),
     "simple_gla_decode": Subject(DECODE, ("fused_recurrent_simple_gla",)),
     "retention_parallel": Subject((*MAIN, *RACE), ("parallel_retention",)),
     "based_decode": Subject(DECODE, (), **_BASED),
     "based_parallel": Subject((*MAIN, "wide", *RACE), ("parallel_based",), **_BASED),
-    "delta": Subject((*MAIN, *ALIKE), ("chunk_delta_rule",)),
-    "gated_delta": Subject((*MAIN, *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
+    "delta": Subject((*MAIN, "half", *ALIKE), ("chunk_delta_rule",)),
+    "gated_delta": Subject((*MAIN, "half", *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
     "gated_delta_l2": Subject(("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
-    "gla": Subject((*MAIN, *STEEP), ("chunk_gla",)),
-    "kda": Subject((*MAIN, *STEEP, *BOUNDED, *ALIKE), ("chunk_kda",), rivals=_OF_KDA),
-    "kda_l2": Subject(("train", "kimi"), ("chunk_kda",), kernels_of="kda"),
-    "oja": Subject((*MAIN, *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
-    "dplr": Subject(("train", "long"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
+    "gla": Subject((*MAIN, "half", *STEEP), ("chunk_gla",)),
+    "kda": Subject((*MAIN, "half", *STEEP, *BOUNDED, *ALIKE), ("chunk_kda",), rivals=_OF_KDA),
+    "kda_l2": Subject(("train", "kimi"), ("chunk_kda",)),
+    "oja": Subject((*MAIN, "half", *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
+    "dplr": Subject(("train", "long", "half"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
     "gdn2": Subject(("train",), ("gdn2.chunk_gdn2",), kernels_of="dplr"),
     "comba": Subject(("train",), ("chunk_comba",), kernels_of="dplr"),
-    "path": Subject((*MAIN, "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True),
+    "path": Subject(
+        (*MAIN, "half", "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True
+    ),
     "delta_decode": Subject(DECODE, ("fused_recurrent_delta_rule",)),
     "gated_delta_decode": Subject(DECODE, ("fused_recurrent_gated_delta_rule",)),
     "gla_decode": Subject(DECODE, ("fused_recurrent_gla",)),
@@ -220,7 +222,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
             cases += [Case(name, shape, rival) for rival in variant.rivals if peer and shape in RIVALS[rival].shapes]
             others = {
                 "portable": shape in QWEN or (name == "gated_delta" and shape in ("train", "long")),
-                "softmax": variant.softmax and shape not in ("packed", *ILL_CONDITIONED),
+                "softmax": variant.softmax and shape not in ("packed", "half", *ILL_CONDITIONED),
                 "torch": (name, shape) == ("retention", "train"),  # our PyTorch back end
                 "unsplit": (name, shape) == ("retention", "long"),  # our scan, never cut
                 "step": bool(variant.step_of),

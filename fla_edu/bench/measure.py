@@ -194,7 +194,7 @@ class Workload(Steps):
         self.trains = RIVALS[case.contender].trains if case.contender in RIVALS else not self.decodes
         dtype = torch.float16 if case.shape in HALF else torch.bfloat16
         self.x = inputs.draw(self.op, shape, dtype, "cuda", state=self.decodes)
-        self.x |= {name: self.x[name].bfloat16() for name, kind in self.op.extras.items() if kind in PROJECTED}
+        self.x |= {name: self.x[name].to(dtype) for name, kind in self.op.extras.items() if kind in PROJECTED}
         if case.shape in ALIKE:
             self.x = inputs.with_keys_alike(self.x, ALIKE[case.shape])
         if case.shape == "reflections":

@@ -7,12 +7,15 @@ head sizes and strides, so no table of tested settings can rule it out.
 
 The same descriptor, built from two 32-bit halves, is assembled correctly.
 
-The guard uses Triton's hook for compiler stages, tested with 3.6 to 3.8. It has no off switch, as it keeps results
-right. It can go when the oldest supported Triton is 3.9, which emits no such sums. `docs/kernels.md` offers
-`guarded` to users, so that name would stay.
+That has no off switch, as it keeps results right. Triton 3.9 emits no such sums. The guard also applies
+`descriptors.py`, which is only for speed, and which `FLA_EDU_DESCRIPTORS=0` turns off.
+
+It uses Triton's hook for compiler stages, tested with 3.6 to 3.9, and can go when the oldest supported Triton is
+later than that. `docs/kernels.md` offers `guarded` to users, so that name would stay.
 """
 
 import contextlib
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -21,10 +24,10 @@ from typing import Any
 from triton import JITFunction, knobs
 from triton.runtime import driver
 
-from fla_edu.runtime import readers
+from fla_edu.runtime import descriptors, readers
 from fla_edu.runtime.backend import triton_release
 
-NAME = "fla_edu-descriptors-2"  # for Triton's cache keys
+NAME = "fla_edu-descriptors-3"  # for Triton's cache keys
 WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+),")
 SUM = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d{10,19});")  # the constant reaches into the upper half
 
@@ -50,12 +53,19 @@ def split_descriptors(ptx: str) -> str:
 
 def is_needed() -> bool:
     """For the current device."""
-    return triton_release() < (3, 9) and driver.active.get_current_target().arch == 90
+    return triton_release() <= (3, 9) and driver.active.get_current_target().arch == 90
+
+
+def rewritten(ptx: str) -> str:
+    newest, crowded = triton_release() >= (3, 9), any(f".entry {name}(" in ptx for name in descriptors.CROWDED)
+    if (newest or crowded) and os.environ.get("FLA_EDU_DESCRIPTORS") != "0":
+        ptx = descriptors.beside_their_products(ptx)
+    return ptx if newest else split_descriptors(ptx)
 
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """What Triton compiles inside the block passes through `split_descriptors`. A hook of the user's still runs."""
+    """What Triton compiles inside the block is `rewritten`. A hook of the user's still runs."""
     if not is_needed():
         yield
         return
@@ -68,10 +78,11 @@ def guarded() -> Iterator[None]:
         def hook(*arguments: Any) -> Any:
             result = theirs(*arguments) if theirs else ("", "")
             if not arguments:  # Triton asks how this hook changes its cache keys
-                return result[0] + NAME, result[1] + NAME
+                name = NAME + os.environ.get("FLA_EDU_DESCRIPTORS", "")
+                return result[0] + name, result[1] + name
             stages = arguments[1]
             emit = stages["ptx"]
-            stages["ptx"] = lambda source, metadata: split_descriptors(emit(source, metadata))
+            stages["ptx"] = lambda source, metadata: rewritten(emit(source, metadata))
             return result
 
         knobs.runtime.add_stages_inspection_hook = hook

@@ -62,6 +62,7 @@ from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split_back
 from fla_edu.ops.engine.hopper.schedule import schedule
 from fla_edu.ops.engine.hopper.states import Ends, entering, expect_state, fetch_state, kept_index, leave, own
 from fla_edu.ops.engine.split import Cuts
+from fla_edu.runtime.descriptors import crowded
 from fla_edu.runtime.gluon import async_load, barrier, gl, jit
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Upstream
@@ -255,6 +256,7 @@ def scanner(
     leave(ends, owned, dstate, WIDTH, WIDTH, False)
 
 
+@crowded
 @jit(do_not_specialize=VARYING)
 def channel_backward_kernel(
     x: Sides, ends: Ends, kept: KeptChunks, out: Outputs, scale: tl.tensor, order: tl.tensor, cu_seqlens: tl.tensor,

@@ -36,6 +36,7 @@ from fla_edu.ops.engine.hopper.passes import Teams, call_for, scan, split
 from fla_edu.ops.engine.hopper.schedule import Schedule, schedule
 from fla_edu.ops.engine.hopper.states import Ends
 from fla_edu.ops.engine.split import Cuts, empty_cuts
+from fla_edu.runtime.descriptors import crowded
 from fla_edu.runtime.gluon import Shared, gl, hopper, jit
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
@@ -100,6 +101,7 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
             fetch(stage_of(rings.v, n + 2), v, owned, n + 2, how.ALIGNED, owned.tile == 0)
 
 
+@crowded
 @jit(do_not_specialize=[*VARYING, "kind"])
 def channel_forward_kernel(
     x: Sides, ends: Ends, o: View, kept: KeptChunks, forgets: tl.tensor, kind: tl.tensor, scale: tl.tensor,
