@@ -51,7 +51,8 @@ wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%r3}, %rd22, %rd2, 0, 1, 1
 
 @pytest.mark.parametrize("joined", ["or.b64", "add.s64"])
 def test_a_descriptor_is_built_beside_its_product(joined):
-    _, registers, *_, zero, _, product = descriptors.beside_their_products(NEWEST.replace("or.b64", joined)).splitlines()
+    after = descriptors.beside_their_products(NEWEST.replace("or.b64", joined))
+    _, registers, *_, zero, _, product = after.splitlines()
     assert ".reg .b32 %zero" in registers and "mul.lo.u32 %zero" in zero
     assert f"%r1, %zero; add.u32 lower1, lower1, {518 + 32}; mov.b64 whole1, {{lower1, {0xC0000010}}}; wg" in product
     assert "%rd22, whole1, 0" in product
