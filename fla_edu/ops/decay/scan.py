@@ -11,7 +11,8 @@ time; `backward.py` has the table.
 
 The loop is short of registers and of shared memory:
 
-- Steps 2, 3 and 4 must stay in that order. Others spill, and a few spills in the loop cost a tenth of the time or more.
+- The steps must stay in this order, with the flows before the last product. Others spill, and a few spills in the loop
+  cost a tenth of the time or more.
 - The gates are summed inside it. Prefetching the sums of a separate pass would leave no room for a second program on a
   multiprocessor.
 - Explicit L2 prefetches, TMA descriptors and cache hints on the stores gained nothing worth their code.
@@ -82,13 +83,12 @@ def scan_piece(
 
         # 4. Attend inside the chunk.
         scores = tl.dot(q, tl.trans(k), input_precision=job.PRECISION) * decay_mask(G, rows.t, scale, job.REVERSE)
-        o = attend(scores, v, o, job.PRECISION)
-        store_rows(o_head, rows, values, job.V, o)
-
         if FLOWS:  # 5. Its paths to other tokens of this chunk.
             paths = scores * tl.dot(partner, tl.trans(v), input_precision=job.PRECISION)
             flow += tl.sum(tl.where(rows.t[:, None] != rows.t[None, :], paths, 0.0), 1)
             tl.store(flows + rows.start + rows.t + 1, flow, rows.start + rows.t + 1 < piece.end)  # one token late
+        o = attend(scores, v, o, job.PRECISION)
+        store_rows(o_head, rows, values, job.V, o)
 
     if job.final is not None:
         if piece.opens if job.REVERSE else piece.closes:

@@ -1,8 +1,7 @@
 """Launch settings: a table, not an autotuner. A first call then compiles only what it runs, and every setting that
 ships can be checked on a GPU.
 
-Hopper's were timed on an H100 with Triton 3.6. Compiled by 3.9 they keep their shared memory, but the two scans with
-flows spill a little; their speed there has not been measured. The other cards' follow the compiler's reports of spills.
+Hopper's were timed on an H100, with Triton 3.6 and 3.9. The other cards' follow the compiler's reports of spills.
 """
 
 import functools
