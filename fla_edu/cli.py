@@ -143,7 +143,7 @@ def _show(found: results.Results, args: argparse.Namespace) -> None:
 @stopping.stoppable
 def _bench(args: argparse.Namespace) -> int:
     if args.show is not None:
-        paths = [args.show, results.STORED_HOPPER, results.STORED_H200] if args.show is results.STORED else [args.show]
+        paths = results.EVERY_STORED if args.show is results.STORED else [args.show]
         runs = [results.load(path) for path in paths]
         for n, found in enumerate([run for run in runs if _asked_for(run, args)] or runs[:1]):
             print(end="\n" * bool(n))

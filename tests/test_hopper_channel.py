@@ -41,7 +41,8 @@ MANY = SHORT._replace(H=4)  # the gradient of `A_log` is one sum for each head, 
 pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
 on_hopper = functools.partial(in_teams, OURS)
 rules = pytest.mark.parametrize("rule", ["gla", "kda", "oja"])
-sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+later = functools.partial(pytest.param, marks=pytest.mark.full)
+sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, later(torch.float16)], ids=["bf16", "fp16"])
 
 
 def with_gradients(op, x, **options):
@@ -113,7 +114,7 @@ def test_glas_gradients_with_steep_gates(strength, backend):
 
 
 @pytest.mark.parametrize("name", ["gla", "kda", "kda_raw", "oja_l2"])
-@pytest.mark.parametrize("strength", [1, 16, 400])
+@pytest.mark.parametrize("strength", [later(1), 16, later(400)])
 def test_float16_keeps_its_digits(name, strength):
     """Rounding the output to bfloat16 would alone be above this bound."""
     op = OPERATORS[name]
@@ -123,7 +124,7 @@ def test_float16_keeps_its_digits(name, strength):
     assert_within({name: error for name, error in errors.items() if name != "dA_log"}, 1.2e-3)
 
 
-@rules
+@pytest.mark.parametrize("rule", [later("gla"), "kda", later("oja")])
 @pytest.mark.parametrize(
     ("factors", "gate"),
     [

@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from operator import truediv
 
 from fla_edu.bench import cases, results
 from fla_edu.bench.rivals import RIVALS
@@ -20,7 +21,10 @@ BESIDE_THE_PEER = {
     "layers": (cases.LAYERS, "Layer"), "fused": (cases.FUSED, "Function"), "hosted": (cases.HOSTED, "Model"),
 }
 
-OTHER_RUNS = {"h200": results.STORED_H200, "hopper": results.STORED_HOPPER}  # by the prefix of a comment
+OTHER_RUNS = {  # by the prefix of a comment
+    "h200": results.STORED_H200, "hopper": results.STORED_HOPPER, "corners": results.STORED_CORNERS,
+    "newest": results.STORED_NEWEST,
+}
 
 _stored = functools.cache(results.load)
 
@@ -128,6 +132,41 @@ def _rivals(stored: results.Results) -> str:
     return _table(["Operator", "Shape", *contenders], rows, 2)
 
 
+def _both_passes(stored: results.Results, place: tuple[str, str, str]) -> list[float]:
+    return [ms for key in ("forward_ms", "train_ms") if (ms := stored.best(*place, key))]
+
+
+def _pair(numbers: Iterable[float], unit: str = "") -> str:
+    return " / ".join(f"{number:.2f}{unit}" for number in numbers)
+
+
+def _float16(stored: results.Results) -> str:
+    rows = []
+    for variant in (row["variant"] for row in stored.rows if (row["shape"], row["contender"]) == ("half", "fla_edu")):
+        places = ("train", "fla_edu"), ("half", "fla_edu"), ("half", "fla-core")
+        usual, half, peer = (_both_passes(stored, (variant, *place)) for place in places)
+        rows.append([variant, _pair(usual), _pair(half), _pair(map(truediv, half, usual), "x"), _pair(peer)])
+    return _table(["Operator", "bfloat16, ms", "float16, ms", "Ratio", "fla-core in float16, ms"], rows, 1)
+
+
+def _releases(stored: results.Results) -> str:
+    rows, oldest = [], _stored(results.STORED_CORNERS)
+    for place in ((row["variant"], row["shape"], "fla_edu") for row in stored.rows if row["contender"] == "fla_edu"):
+        times = _both_passes(stored, place)
+        rows.append([*place[:2], _pair(times), _pair(map(truediv, times, _both_passes(oldest, place)), "x")])
+    return _table(["Operator", "Shape", "ms", f"Over its time with Triton {oldest.versions['triton']}"], rows, 2)
+
+
+def _beside(stored: results.Results, variants: Collection[str], others: list[str]) -> str:
+    places = [(row["variant"], row["shape"]) for row in stored.rows if row["contender"] == "fla_edu"]
+    rows = []
+    for place in (place for place in places if place[0] in variants and place[1] != "half"):
+        ours, *theirs = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "fla-core", *others))
+        if theirs[0]:
+            rows.append([*place, _pair(ours), *map(_pair, theirs), f"**{_pair(map(truediv, theirs[0], ours), 'x')}**"])
+    return _table(["Operator", "Shape", "fla_edu", "fla-core", *others, "Speed-up over fla-core"], rows, 2)
+
+
 def _pools(stored: results.Results) -> str:
     rows = []
     for row in (row for row in stored.rows if row["contender"] == "pooled"):
@@ -170,7 +209,9 @@ def _fill(what: str) -> str:
         notes = "".join(f"\n\n**Note.** {note}" for note in stored.notes)
         return f"{stored.describe()}; measured on {stored.date}. The card reached {rates}.{notes}"
     own = {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards}
-    own |= {"pools": _pools, "rivals": _rivals}
+    own |= {"pools": _pools, "rivals": _rivals, "float16": _float16, "releases": _releases}
+    own["path"] = functools.partial(_beside, variants=["path"], others=["softmax"])
+    own["dplr"] = functools.partial(_beside, variants=["dplr", "gdn2", "comba"], others=[])
     if what in own:
         return own[what](stored)
     if what == "sweep":
@@ -193,8 +234,8 @@ def figures_of(function: str) -> str:
     """The address of the stored figures for a function of `fla_edu.ops`, or "" if there are none."""
     named = [name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers)]
     headings = {
-        results.STORED_HOPPER: "hoppers-own-kernels", results.STORED: "all-figures",
-        results.STORED_H200: "the-h200s-figures",
+        results.STORED_HOPPER: "hoppers-own-kernels", results.STORED_CORNERS: "every-figure-of-that-run",
+        results.STORED: "all-figures", results.STORED_H200: "the-h200s-figures",
     }
     for path, heading in headings.items():
         stored = {row["variant"] for row in _stored(path).rows}
