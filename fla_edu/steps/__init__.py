@@ -2,6 +2,7 @@
 
 Read `symbols.py`, which runs the step without a state; `lowering.py`, which finds the kernel for what that noted down;
 and `recurrence.py`, which calls it. `loop.py` runs the same step on a real state, and `explanation.py` describes it.
+`shortcut.py` only saves time on the host.
 """
 
 from fla_edu.steps.recurrence import Recurrence, recurrence

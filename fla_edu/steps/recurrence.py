@@ -4,7 +4,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +12,29 @@ from torch import Tensor
 from fla_edu import ops
 from fla_edu.ops import variants
 from fla_edu.ops.common import checks, interleaving, state_options
+from fla_edu.ops.common.decoding import is_short
 from fla_edu.runtime import transforms
 from fla_edu.runtime.backend import Backend
+from fla_edu.runtime.batching import over_two_axes
 from fla_edu.steps import explanation, loop, lowering
 from fla_edu.steps.guards import NothingInPlace
-from fla_edu.steps.operands import operands_of, sizes_of, without_padding
+from fla_edu.steps.operands import Parts, operands_of, sizes_of, without_padding
+from fla_edu.steps.shortcut import Shortcut, are_as_given, outline_of, sources_of
 from fla_edu.steps.symbols import State, StepError
-from fla_edu.steps.tokens import Tokens, for_each, tokens_of
+from fla_edu.steps.tokens import Tokens, tokens_of
 
 OWN_KEYWORDS = "initial_state", "output_final_state", "cu_seqlens", "cu_seqlens_cpu", "backend", "chunk_size"
+OPTIONS = {*OWN_KEYWORDS, *state_options.NAMES}
+
+
+class Call(NamedTuple):
+    """Of an operator."""
+
+    variant: variants.Variant
+    operands: dict[str, Tensor]
+    scale: float
+    reading: tuple[bool, ...] = (True,)  # for each part, whether it has a query
+    direct: Tensor | None = None  # the share of the output that is no read
 
 
 class Recurrence:
@@ -37,9 +51,10 @@ class Recurrence:
         self.defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
         if not parameters or any(x.kind not in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY) for x in parameters):
             raise TypeError("a step takes the state, and then inputs that each have a name, as in step(S, q, k, v)")
-        if taken := [name for name in self.inputs if name in (*OWN_KEYWORDS, *state_options.NAMES)]:
+        if taken := [name for name in self.inputs if name in OPTIONS]:
             raise TypeError(f"the step has an input called {taken[0]}, which is an option of the call; rename it")
         self.__name__ = getattr(step, "__name__", type(step).__name__)
+        self._shortcut: Shortcut | None = None
         functools.update_wrapper(self, step, updated=())
         del self.__dict__["__wrapped__"]  # or `inspect.signature` would offer the state as an argument
 
@@ -66,22 +81,26 @@ class Recurrence:
             The output, in the dtype of the first vector, and the float32 final states or `None`.
         """
         transforms.refuse_tracing()
-        options = {name: keywords.pop(name) for name in (*OWN_KEYWORDS, *state_options.NAMES) if name in keywords}
+        options = {name: keywords.pop(name) for name in [*keywords] if name in OPTIONS}
         through = keywords.pop("_through", None)  # from `context_parallel`
         tokens = self._tokens(inputs, keywords)
-        variant, parts, direct, scale = self._lowered(tokens)
+        # The decoding form hands long calls on by itself, which takes a little time. But it would keep them all, to be
+        # the same in any batch.
+        is_plain = not (options or cu_seqlens is not None or torch.compiler.is_compiling())
+        in_chunks = not is_short(tokens.like, None) if is_plain else options.get("batch_invariant")
         options |= dict(initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens)
-        operands = operands_of(variant, parts, tokens.like, sizes_of(self.__name__, parts, direct, options))
+        variant, operands, scale, reading, direct = self._lowered(tokens, options)
 
-        # The decoding form hands long calls on by itself. But it would keep them all, to be the same in any batch.
-        operator = getattr(ops, variant.chunk if options.get("batch_invariant") else variant.decode)
-        options = interleaving.options_for(len(parts), options, tokens.like)
+        operator = getattr(ops, variant.chunk if in_chunks else variant.decode)
+        options = interleaving.options_for(len(reading), options, tokens.like)
         if direct is not None:
             checks.offsets(cu_seqlens, None, tokens.like)
-            direct = without_padding(direct, options, len(parts))
+            direct = without_padding(direct, options, len(reading))
         o, *states = (through(operator) if through else operator)(**operands, scale=scale, backend=backend, **options)
-        shares = interleaving.apart(o, len(parts))
-        outputs = [x for x, part in zip(shares, parts, strict=True) if "q" in part] or [shares[0]]
+        if reading == (True,) and direct is None:
+            return o.contiguous(), *states
+        shares = interleaving.apart(o, len(reading))
+        outputs = [x for x, reads in zip(shares, reading, strict=True) if reads] or [shares[0]]
         outputs += [] if direct is None else [direct]
         return sum(outputs[1:], outputs[0]).to(o.dtype).contiguous(), *states
 
@@ -136,24 +155,38 @@ class Recurrence:
             error.args = (f"{self.__name__}{where}: {error}",)
             raise
 
-    def _lowered(self, tokens: Tokens) -> tuple[variants.Variant, list[dict[str, Tensor]], Tensor | None, float]:
-        """The kernel's variant, the tensors of each part, the share of the output that is no read, and the scale."""
-        found: list[Any] = []
+    def _lowered(self, tokens: Tokens, options: dict[str, Any]) -> Call:
+        """Run the step once, for all tokens."""
+        found: list[Any] = []  # what is the same for every token, and no tensor
+        remembers = not torch.compiler.is_compiling()
+        shortcut = self._shortcut if remembers else None
 
-        def one_token(x: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        def one_token(x: dict[str, Tensor]) -> Parts:
             entering = State(tokens.like)
             with NothingInPlace():
                 result = self.step(entering, **x, **tokens.fixed)
+            outline = outline_of(result, entering, x, tokens.given) if remembers else None
+            if shortcut is not None and outline == shortcut.outline:
+                entering.family.clear()  # or that cycle would keep the inputs alive until a collection
+                return []
             lowered = lowering.lower(result, entering)
+            entering.family.clear()
             parts, scale = lowering.operands(lowered)
-            found.extend((lowered.variant, scale))  # the same for every token, and no tensors
             direct = lowering.evaluate(lowered.direct)
+            found.extend((lowered.variant, scale, outline, sources_of(parts[0], x) if outline else {}))
             parts.append({} if direct is None else {"o": direct})
             return [{name: t if t.ndim == 2 else t[None] for name, t in part.items()} for part in parts]
 
-        flat = self._pointing(for_each(one_token), {name: x.flatten(0, 1) for name, x in tokens.varying.items()})
-        *parts, rest = ({name: t.unflatten(0, tokens.like.shape[:2]) for name, t in part.items()} for part in flat)
-        return found[0], parts, rest.get("o"), found[1]
+        results = self._pointing(over_two_axes, one_token, tokens.varying)
+        if shortcut is not None and not results:
+            operands = {name: tokens.given[source] for name, source in shortcut.sources.items()}
+            return Call(variant=shortcut.variant, operands=operands, scale=shortcut.scale)
+        (variant, scale, outline, sources), parts, direct = found, results[:-1], results[-1].get("o")
+        operands = operands_of(variant, parts, tokens.like, sizes_of(self.__name__, parts, direct, options))
+        if outline and len(parts) == 1 and direct is None and are_as_given(operands, sources, tokens.given):
+            self._shortcut = Shortcut(outline=outline, variant=variant, sources=sources, scale=scale)
+        reading = tuple("q" in part for part in parts)
+        return Call(variant=variant, operands=operands, scale=scale, reading=reading, direct=direct)
 
 
 def recurrence(step: Callable[..., Any]) -> Recurrence:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from fla_edu.runtime.batching import kind_of
+
 LINEAR = "a read can only be added to reads and tensors, and multiplied or divided by a number or a head's scalar"
 
 
@@ -27,7 +29,15 @@ class Term(NamedTuple):
     gates: tuple[Tensor, ...] = ()
 
 
+def _width(x: Any) -> int:
+    """`D` for a floating-point `[H, D]`, which is the usual case and needs no more checks. Otherwise 0."""
+    shape, is_floating = kind_of(x) if isinstance(x, Tensor) else ((), False)
+    return shape[1] if is_floating and len(shape) == 2 else 0
+
+
 def _tensor(what: str, x: Any) -> Tensor:
+    if _width(x):
+        return x
     if isinstance(x, Sum):
         raise StepError(f"{what} depends on a read, so the step is not linear in the state")
     if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -47,12 +57,27 @@ def refuse_in_place(*_: Any) -> NoReturn:
 
 def as_a_gate(g: Any, like: Tensor) -> Tensor:
     """A number serves every head. A lone axis could be the heads or the channels."""
+    if _width(g):
+        return g
     if isinstance(g, (int, float, numbers.Real)):
         return like.new_full((1,), float(g), dtype=torch.promote_types(like.dtype, torch.float32))
     g = _tensor("the gate", g.reshape(1) if isinstance(g, Tensor) and g.ndim == 0 else g)
     if g.ndim == 1 and g.shape[0] > 1:
         raise StepError(f"the gate has shape {list(g.shape)}; expected g[:, None] for heads, or g[None] for channels")
     return g
+
+
+def _as_a_factor(factor: Any) -> Tensor:
+    if _width(factor) == 1:
+        return factor
+    if isinstance(factor, Tensor) and (factor.ndim == 0 or not factor.is_floating_point()):
+        factor = factor.reshape(factor.shape or (1,)) * 1.0
+    if _tensor("a read's factor", factor).shape[-1] != 1:
+        raise StepError(
+            f"a read's factor has shape {list(factor.shape)}, and no kernel treats a state's columns differently; "
+            "expected a head's scalar, [H, 1]. To gate the output, multiply it after the call"
+        )
+    return factor
 
 
 class Sum:
@@ -71,16 +96,12 @@ class Sum:
         return Sum(self.terms + Sum.of("what is added to a read", other).terms)
 
     def __mul__(self, factor: Any) -> "Sum":
-        if isinstance(factor, (int, float, numbers.Real)):
-            return Sum(tuple(term._replace(number=term.number * float(factor)) for term in self.terms))
-        if isinstance(factor, Tensor) and (factor.ndim == 0 or not factor.is_floating_point()):
-            factor = factor.reshape(factor.shape or (1,)) * 1.0
-        if _tensor("a read's factor", factor).shape[-1] != 1:
-            raise StepError(
-                f"a read's factor has shape {list(factor.shape)}, and no kernel treats a state's columns differently; "
-                "expected a head's scalar, [H, 1]. To gate the output, multiply it after the call"
-            )
-        return Sum(tuple(term._replace(factors=(*term.factors, factor)) for term in self.terms))
+        factors: tuple[Tensor, ...]
+        if not isinstance(factor, Tensor) and isinstance(factor, (int, float, numbers.Real)):
+            number, factors = float(factor), ()
+        else:
+            number, factors = 1.0, (_as_a_factor(factor),)
+        return Sum(tuple([Term(t.x, t.state, t.number * number, t.factors + factors, t.gates) for t in self.terms]))
 
     def __neg__(self) -> "Sum":
         return self * -1
