@@ -144,6 +144,50 @@ def test_beyond_float16(op, backend, sizes, short_segments):
     assert_close(got, want, TOLERANCE[torch.float16])
 
 
+def assert_float16s_digits(x, do=1.0, op=BASED, rows=slice(None), **options):
+    """Relative to each result's own size, however small, and finer than bfloat16 could be."""
+    weights = {"o": draw(op, SMALL._replace(T=x["v"].shape[1], H=1), torch.float16, seed=1)["v"] * do}
+    with running_on("triton") as launches:
+        got = compare.with_gradients(lambda x: op(x, backend="triton", **options), x, weights)
+    assert "lengths_kernel" in {name for name, *_ in launches}
+    exact = {name: t.double() for name, t in x.items()}
+    for name, want in compare.with_gradients(lambda x: compare.expected(op, x, **options), exact, weights).items():
+        own = rows if want.shape[:2] == x["v"].shape[:2] else slice(None)
+        found, want = got[name][:, own].double(), want[:, own]
+        rounding = (want.to(got[name].dtype) - want).norm()  # of a result too small for float16
+        assert (found - want).norm() <= 1.5e-3 * want.norm() + 2 * rounding, name
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1, 1), (2**12, 2**-12, 2**-6, 2**-6), (2**-12, 2**12, 2**10, 2**-12), (2**10, 2**10, 2**8, 2**4),
+     (2**-10, 2**-10, 2**12, 2**6), (1, 1, 2**-12, 2**12), (2**6, 0, 1, 2**-4), (2**12, 1, 0, 1)],
+    ids=str,
+)
+def test_float16_keeps_its_digits_at_any_size(sizes, short_segments):
+    """Of `q`, `k`, `v` and `do`."""
+    x = draw(BASED, SMALL._replace(T=130, H=1), torch.float16, state=False)
+    assert_float16s_digits({name: t * size for (name, t), size in zip(x.items(), sizes, strict=False)}, sizes[3])
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_float16_keeps_its_digits_before_a_far_longer_token(name, short_segments):
+    x = draw(BASED, SMALL._replace(T=100, H=1), torch.float16)
+    x[name][:, 90] *= 1000
+    assert_float16s_digits(x, rows=slice(90))
+
+
+@pytest.mark.parametrize("op", [BASED, OPERATORS["based_sums"]], ids=lambda op: op.name)
+def test_packed_sequences_have_their_own_float16_units(op, short_segments):
+    shape = SMALL._replace(T=150, H=1, offsets=(0, 64, 64, 70, 150))
+    x = draw(op, shape, torch.float16)
+    x["q"][:, 64:70] *= 2**-12
+    x["k"][:, 64:70] *= 2**12
+    x["S"][2] = 0
+    for rows in slice(64), slice(70, 150):
+        assert_float16s_digits(x, 2**-8, op, rows, **shape.cu_seqlens(DEVICE))
+
+
 @pytest.mark.parametrize("name", ["based", "based_sums", "based_parallel"])
 def test_values_wider_than_a_tile_compile_whole(name, short_segments):
     op = OPERATORS[name]

@@ -19,14 +19,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_edu.ops.based import units
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.based.features import add_gradient, factors, load_with_one
 from fla_edu.ops.based.forward import EPSILON
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
 from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states, load_quotient
+from fla_edu.ops.based.units import inverse, narrow_product
 from fla_edu.ops.common.pieces import VARYING, Piece, locate
-from fla_edu.ops.common.products import product
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Upstream
@@ -47,24 +48,27 @@ def is_alone(
 @triton.jit
 def look_back(
     q_tile: tl.tensor, do_tile: tl.tensor, delta: tl.tensor, k_head: Head, v_head: Head, rows: Rows, causal: tl.tensor,
-    dq_tile: tl.tensor, scale: tl.tensor, plan: BasedPlan,
-) -> tl.tensor:
-    """Add to `dq / reciprocal` what comes from one tile of keys. The derivative of the weight is `1 + s`."""
+    dq_tile: tl.tensor, steepest: tl.tensor, scale: tl.tensor, unit: tl.tensor, plan: BasedPlan,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add to `dq / (scale reciprocal unit)` what comes from one tile of keys. The weight's slope is `1 + s`.
+
+    Only float16 has a use for each query's `steepest` slope. Otherwise the compiler leaves it out.
+    """
     k_tile = load_rows(k_head, rows, tl.arange(0, plan.BK), plan.K)
     v_tile = load_rows(v_head, rows, tl.arange(0, plan.BV), plan.V)
-    qk = tl.dot(q_tile, tl.trans(k_tile), input_precision=plan.PRECISION)
-    dweights = tl.dot(do_tile, tl.trans(v_tile), input_precision=plan.PRECISION) - delta[:, None]
-    ds = dweights * (scale + qk * (scale * scale))
+    slope = 1 + scale * tl.dot(q_tile, tl.trans(k_tile), input_precision=plan.PRECISION)
+    dweights = tl.dot(do_tile, tl.trans(v_tile), input_precision=plan.PRECISION)
+    ds = (dweights * inverse(unit)[:, None] - (delta * inverse(unit))[:, None]) * slope
     if causal is not None:
-        ds = tl.where(causal, ds, 0.0)
-    return product(ds, k_tile, dq_tile, plan.PRECISION)
+        ds, slope = tl.where(causal, ds, 0.0), tl.where(causal, slope, 0.0)
+    return narrow_product(ds, k_tile, dq_tile, plan.PRECISION), tl.maximum(steepest, tl.max(tl.abs(slope), 1))
 
 
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def dq_kernel(
     q: View, k: View, v: View, do: View, dq: View, centred: View, reciprocals: tl.tensor, quotient: tl.tensor,
-    states: StoredStates, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
-    segments: tl.tensor, slots: tl.tensor, H: tl.tensor, plan: BasedPlan,
+    states: StoredStates, bounds: tl.tensor, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    N: tl.tensor, segments: tl.tensor, slots: tl.tensor, H: tl.tensor, plan: BasedPlan,
 ) -> None:
     """`dq_i = sum of ds_ij k_j + features_backward(q_i, reciprocal_i (S do_i - z delta_i))`.
 
@@ -84,9 +88,10 @@ def dq_kernel(
         q_one = load_with_one(head_of(q, piece.batch, head), own, plan)  # [ROWS, BX]
         do_tile = load_rows(head_of(do, piece.batch, head), own, values, plan.V)  # [ROWS, BV]
         dq_tile = tl.zeros((plan.ROWS, plan.BK), tl.float32)
+        zeros, ones = tl.zeros((plan.ROWS,), tl.float32), tl.full((plan.ROWS,), 1.0, tl.float32)
 
         # 3. The quotient rule. The state holds centred values, and goes with the delta of the centred output.
-        delta = tl.zeros((plan.ROWS,), tl.float32)
+        delta, centred_delta, reciprocal, factor = zeros, zeros, ones, ones
         if quotient is not None:
             tokens = (piece.batch.to(tl.int64) * H + head) * T + piece.start + i
             centred_tile = load_rows(head_of(centred, piece.batch, head), own, values, plan.V).to(tl.float32)
@@ -97,35 +102,53 @@ def dq_kernel(
             tl.store(quotient + 2 * tokens + 1, centred_delta + mean_delta, i < own.size)
             alone = is_alone(piece.start + i, initial, piece, head, H, plan)
             delta = tl.where(alone, 0.0, centred_delta + mean_delta)
-            reciprocal *= tl.where(alone, EPSILON * reciprocal, 1.0)
+            factor = reciprocal * tl.where(alone, EPSILON * reciprocal, 1.0)
+
+        unit, state_unit, steepest = ones, ones, ones  # the units are as in the forward
+        if bounds is not None:
+            own_bounds = units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
+            length, do_sum = units.absolute_sums(q_tile), units.absolute_sums(do_tile)
+            dweight_bound = do_sum * units.load_bound(own_bounds, units.VALUE) + tl.abs(delta)
+            s = tl.abs(scale) * length * units.load_bound(own_bounds, units.KEY)
+            unit = units.unit_for(dweight_bound * (1 + s))
+            bound = units.gradient_bound(states, index, has_state, length, do_sum, tl.abs(centred_delta))
+            state_unit = units.next_unit(unit, bound)
 
         # 1. Attend inside the interval: the tiles on the diagonal, and then those before them.
         for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
             rows = Rows(start=piece.start + offset, t=j, size=own.size - offset)
             causal = i[:, None] >= offset + j[None, :]
-            dq_tile = look_back(q_tile, do_tile, delta, k_head, v_head, rows, causal, dq_tile, scale, plan)
+            dq_tile, steepest = look_back(
+                q_tile, do_tile, delta, k_head, v_head, rows, causal, dq_tile, steepest, scale, unit, plan
+            )
         for start in range(first, piece.start, plan.TOKENS):
             rows = Rows(start=start, t=j, size=piece.start - start)
-            dq_tile = look_back(q_tile, do_tile, delta, k_head, v_head, rows, None, dq_tile, scale, plan)
+            dq_tile, steepest = look_back(
+                q_tile, do_tile, delta, k_head, v_head, rows, None, dq_tile, steepest, scale, unit, plan
+            )
+        dq_tile *= (scale * unit * inverse(state_unit))[:, None]
+        if bounds is not None:
+            units.note_queries(own_bounds, length, reciprocal, steepest, dweight_bound * steepest * factor)
 
         # 2. Read S.
         for start in range(0, tl.where(has_state, plan.F, 0), plan.FEATURES):
             f = start + tl.arange(0, plan.FEATURES)
             S, z = load_feature_rows(states, index, f, plan)
-            dreads = tl.dot(do_tile.to(S.dtype), tl.trans(S), input_precision=plan.PRECISION)
+            dreads = tl.dot(do_tile, tl.trans(S), input_precision=plan.PRECISION)
+            dreads *= units.load_row_units(states, index, f, plan)
             if quotient is not None:
                 dreads -= centred_delta[:, None] * z[None, :]
             left, right = factors(q_one, states.picks, f, plan)
-            dq_tile = add_gradient(dq_tile, dreads, left, right, states.picks, f, plan)
+            dq_tile = add_gradient(dq_tile, dreads * inverse(state_unit)[:, None], left, right, states.picks, f, plan)
 
         # 3. The reciprocal is a factor of the whole row, so it can wait until now.
-        if quotient is not None:
-            dq_tile *= reciprocal[:, None]
+        dq_tile *= (factor * state_unit)[:, None]
         store_rows(head_of(dq, piece.batch, head), own, keys, plan.K, dq_tile)
 
 
 def query_gradient(
-    call: BasedCall, *, q: View, k: View, v: View, do: View, saved: Saved, states: StoredStates, initial: Tensor | None
+    call: BasedCall, *, q: View, k: View, v: View, do: View, saved: Saved, states: StoredStates, bounds: Tensor | None,
+    initial: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     dq = call.output(call.K)
     quotient = None if saved.reciprocals is None else empty(call.like, (call.B, call.H, call.T, 2), torch.float32)
@@ -133,8 +156,8 @@ def query_gradient(
     pieces = call.pieces(tiles)
     launch(
         dq_kernel, pieces.slots * call.H, call.device, q, k, v, do, call.view(dq), optional_view(saved.centred, call.H),
-        saved.reciprocals, quotient, states, initial, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles),
-        **tiles.options,
+        saved.reciprocals, quotient, states, bounds, initial, call.scale, *pieces.row, pieces.slots, call.H,
+        call.plan(tiles), **tiles.options,
     )
     return dq, quotient
 
@@ -145,6 +168,8 @@ class Readers(NamedTuple):
     q: Head
     do: Head
     first_token: tl.tensor  # in `quotient`
+    weight_unit: tl.tensor  # see `units.py`
+    ds_unit: tl.tensor
 
 
 @triton.jit
@@ -152,30 +177,35 @@ def look_ahead(
     k_tile: tl.tensor, v_tile: tl.tensor, readers: Readers, quotient: tl.tensor, rows: Rows, causalT: tl.tensor,
     alone: tl.tensor, dk_tile: tl.tensor, dv_tile: tl.tensor, scale: tl.tensor, plan: BasedPlan,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add to `dk / scale` and `2 dv` what comes from one tile of queries. A name that ends in T is `[j, i]`."""
+    """Add to `dk / scale` and `2 dv`, in their units, what one tile of queries sends.
+
+    A name that ends in T is `[j, i]`.
+    """
     q_tile = load_rows(readers.q, rows, tl.arange(0, plan.BK), plan.K)
     do_tile = load_rows(readers.do, rows, tl.arange(0, plan.BV), plan.V)
     reciprocal, delta = 1.0, 0.0
     if quotient is not None:
         reciprocal, delta = load_quotient(quotient, readers.first_token, rows)
     slopeT = 1 + scale * tl.dot(k_tile, tl.trans(q_tile), input_precision=plan.PRECISION)  # 1 + s
-    weightsT = slopeT * (slopeT * reciprocal) + reciprocal  # twice the weight is (1 + s)^2 + 1
+    factor, ratio = reciprocal * inverse(readers.weight_unit), readers.weight_unit * inverse(readers.ds_unit)
+    weightsT = slopeT * (slopeT * factor) + factor  # twice the weight is (1 + s)^2 + 1
     dweightsT = tl.dot(v_tile, tl.trans(do_tile), input_precision=plan.PRECISION)
     if quotient is not None and alone is not None:
-        dweightsT = tl.where(alone, EPSILON * reciprocal * dweightsT, dweightsT - delta)
+        dweightsT = tl.where(alone, EPSILON * reciprocal * ratio * dweightsT, dweightsT * ratio - delta * ratio)
     else:
-        dweightsT -= delta
-    dsT = dweightsT * (slopeT * reciprocal)
+        dweightsT = dweightsT * ratio - delta * ratio
+    dsT = dweightsT * (slopeT * factor)
     if causalT is not None:
         weightsT, dsT = tl.where(causalT, weightsT, 0.0), tl.where(causalT, dsT, 0.0)
-    return product(dsT, q_tile, dk_tile, plan.PRECISION), product(weightsT, do_tile, dv_tile, plan.PRECISION)
+    dk_tile = narrow_product(dsT, q_tile, dk_tile, plan.PRECISION)
+    return dk_tile, narrow_product(weightsT, do_tile, dv_tile, plan.PRECISION)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def dkv_kernel(
     q: View, k: View, v: View, do: View, dk: View, dv: View, quotient: tl.tensor, dstates: StoredStates,
-    initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
-    slots: tl.tensor, H: tl.tensor, plan: BasedPlan, DFINAL: tl.constexpr,
+    bounds: tl.tensor, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, slots: tl.tensor, H: tl.tensor, plan: BasedPlan, DFINAL: tl.constexpr,
 ) -> None:
     """`dk_j = sum of ds_ij q_i + features_backward(k_j, dS v_j + dz)`, and
     `dv_j = sum of weight_ij reciprocal_i do_i + dS^T features(k_j)`.
@@ -189,12 +219,27 @@ def dkv_kernel(
         keys, values = tl.arange(0, plan.BK), tl.arange(0, plan.BV)
         own = Rows(start=piece.start, t=j, size=piece.end - piece.start)
         end, closes, number = interval_edge(piece, cu_seqlens, T, N, plan.INTERVAL, True)
-        first_token = (piece.batch.to(tl.int64) * H + head) * T
-        readers = Readers(q=head_of(q, piece.batch, head), do=head_of(do, piece.batch, head), first_token=first_token)
+        index = number * H + head
+        has_state = ~closes | DFINAL  # at the end of a sequence, only if the final state has a gradient
         k_tile = load_rows(head_of(k, piece.batch, head), own, keys, plan.K)  # [ROWS, BK]
         k_one = load_with_one(head_of(k, piece.batch, head), own, plan)  # [ROWS, BX]
         v_tile = load_rows(head_of(v, piece.batch, head), own, values, plan.V)  # [ROWS, BV]
         dk_tile, dv_tile = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS, plan.BV), tl.float32)
+        one = tl.full((), 1.0, tl.float32)
+        weight_unit, ds_unit = one, one  # of the terms of dv and of dk, in step 1
+        dv_unit, dk_unit = one, one  # and in step 2
+        if bounds is not None:
+            own_bounds = units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
+            weight_unit = units.unit_for(units.load_bound(own_bounds, units.WEIGHT))
+            ds_unit = units.unit_for(units.load_bound(own_bounds, units.DS))
+            length, v_length = units.load_bound(own_bounds, units.KEY), units.load_bound(own_bounds, units.VALUE)
+            dv_unit = units.next_unit(weight_unit, units.reading_bound(dstates, index, has_state, length))
+            bound = units.gradient_bound(dstates, index, has_state, length, v_length * plan.V**0.5, 1.0)
+            dk_unit = units.next_unit(ds_unit, bound)
+        readers = Readers(
+            q=head_of(q, piece.batch, head), do=head_of(do, piece.batch, head),
+            first_token=(piece.batch.to(tl.int64) * H + head) * T, weight_unit=weight_unit, ds_unit=ds_unit,
+        )
 
         # 1, 3. Attend inside the interval: the tiles on the diagonal, and then those after them.
         for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
@@ -209,31 +254,33 @@ def dkv_kernel(
             dk_tile, dv_tile = look_ahead(
                 k_tile, v_tile, readers, quotient, rows, None, None, dk_tile, dv_tile, scale, plan
             )
-        dk_tile, dv_tile = scale * dk_tile, 0.5 * dv_tile  # the factors that `look_ahead` left out
+        dk_tile *= scale * ds_unit * inverse(dk_unit)  # with the factors that `look_ahead` left out
+        dv_tile *= 0.5 * weight_unit * inverse(dv_unit)
 
-        # 2. Read dS. At the end of a sequence there is one only if the final state has a gradient.
-        for start in range(0, tl.where(~closes | DFINAL, plan.F, 0), plan.FEATURES):
+        # 2. Read dS.
+        for start in range(0, tl.where(has_state, plan.F, 0), plan.FEATURES):
             f = start + tl.arange(0, plan.FEATURES)
-            dS, dz = load_feature_rows(dstates, number * H + head, f, plan)
+            dS, dz = load_feature_rows(dstates, index, f, plan)
+            row_units = units.load_row_units(dstates, index, f, plan)
             left, right = factors(k_one, dstates.picks, f, plan)
-            dwrites = tl.dot(v_tile.to(dS.dtype), tl.trans(dS), input_precision=plan.PRECISION) + dz[None, :]
-            dv_tile = product(left * right, dS, dv_tile, plan.PRECISION)
-            dk_tile = add_gradient(dk_tile, dwrites, left, right, dstates.picks, f, plan)
+            dwrites = tl.dot(v_tile, tl.trans(dS), input_precision=plan.PRECISION) * row_units + dz[None, :]
+            dv_tile = narrow_product(left * right * (row_units * inverse(dv_unit)), dS, dv_tile, plan.PRECISION)
+            dk_tile = add_gradient(dk_tile, dwrites * inverse(dk_unit), left, right, dstates.picks, f, plan)
 
-        store_rows(head_of(dk, piece.batch, head), own, keys, plan.K, dk_tile)
-        store_rows(head_of(dv, piece.batch, head), own, values, plan.V, dv_tile)
+        store_rows(head_of(dk, piece.batch, head), own, keys, plan.K, dk_tile * dk_unit)
+        store_rows(head_of(dv, piece.batch, head), own, values, plan.V, dv_tile * dv_unit)
 
 
 def key_and_value_gradients(
     call: BasedCall, *, q: View, k: View, v: View, do: View, quotient: Tensor | None, dstates: StoredStates,
-    initial: Tensor | None, has_dfinal: bool,
+    bounds: Tensor | None, initial: Tensor | None, has_dfinal: bool,
 ) -> tuple[Tensor, Tensor]:
     dk, dv = call.output(call.K), call.output(call.V)
     tiles = call.settings.dkv
     pieces = call.pieces(tiles)
     launch(
         dkv_kernel, pieces.slots * call.H, call.device, q, k, v, do, call.view(dk), call.view(dv), quotient, dstates,
-        initial, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_dfinal, **tiles.options,
+        bounds, initial, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_dfinal, **tiles.options,
     )
     return dk, dv
 
@@ -245,14 +292,18 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     initial, dfinal = contiguous(x.initial), contiguous(upstream.dfinal)
     q, k, v, do = call.view(x.q), call.view(x.k), call.view(x.v), call.view(upstream.do)
 
-    states, _ = find_states(call, k, v, initial=initial, want_final=False, centred=options.use_norm)
-    dq, quotient = query_gradient(call, q=q, k=k, v=v, do=do, saved=saved, states=states, initial=initial)
+    bounds = units.measure(call, k, v)
+    states, _ = find_states(call, k, v, bounds=bounds, initial=initial, want_final=False, centred=options.use_norm)
+    dq, quotient = query_gradient(
+        call, q=q, k=k, v=v, do=do, saved=saved, states=states, bounds=bounds, initial=initial
+    )
     del states  # makes room for their gradients
 
     dstates, dinitial = find_states(
-        call, q, do, initial=dfinal, want_final=initial is not None, quotient=quotient, reverse=True
+        call, q, do, bounds=bounds, initial=dfinal, want_final=initial is not None, quotient=quotient, reverse=True
     )
     dk, dv = key_and_value_gradients(
-        call, q=q, k=k, v=v, do=do, quotient=quotient, dstates=dstates, initial=initial, has_dfinal=dfinal is not None
+        call, q=q, k=k, v=v, do=do, quotient=quotient, dstates=dstates, bounds=bounds, initial=initial,
+        has_dfinal=dfinal is not None,
     )
     return Inputs(q=dq, k=dk, v=dv, initial=dinitial, cu_seqlens=None)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fla_edu.ops.based import settings
@@ -43,6 +44,7 @@ class BasedCall:
         self.BX = tile_for(self.K + 1, 16, 64)
         self.like, self.device, self.cu_seqlens = x.v, x.v.device, x.cu_seqlens
         self.scale, self.precision = options.scale, precision
+        self.has_units = x.v.dtype == torch.float16  # see `units.py`
 
         card = hardware.describe(self.device)
         self.settings = settings.choose(card, x.v.dtype, self.K, self.V)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.based.call import BasedPlan
-from fla_edu.ops.common.products import product
+from fla_edu.ops.based.units import inverse, narrow_product
 from fla_edu.ops.common.tiles import Head, Rows, load_rows
 
 
@@ -76,15 +76,18 @@ def add_gradient(
 ) -> tl.tensor:
     """`dx` plus what the features `f` send back. The transpose of a gather is the same one-hot product."""
     to_left, to_right = load_picks(table, f, plan.BK, plan)
-    return product(dfeatures * left, to_right, product(dfeatures * right, to_left, dx, plan.PRECISION), plan.PRECISION)
+    dx = narrow_product(dfeatures * right, to_left, dx, plan.PRECISION)
+    return narrow_product(dfeatures * left, to_right, dx, plan.PRECISION)
 
 
 @triton.jit
-def features_transposed(x: tl.tensor, f: tl.tensor, plan: BasedPlan) -> tl.tensor:
-    """`[features, tokens]`, for a program that keeps its features while tokens stream by."""
+def features_transposed(x: tl.tensor, f: tl.tensor, unit: tl.tensor, plan: BasedPlan) -> tl.tensor:
+    """`[features, tokens]`, divided by `unit`, for a program that keeps its features while tokens stream by."""
     left, right = pair(f, plan.K)
     firstT = tl.dot(one_hot(left, plan.BK, plan).to(x.dtype), tl.trans(x), input_precision=plan.PRECISION)
     secondT = tl.dot(one_hot(right, plan.BK, plan).to(x.dtype), tl.trans(x), input_precision=plan.PRECISION)
     # `x` has no 1 appended, so an index of -1 has picked 0. Adding the 1 to each factor would be plainer, but Triton
     # would move that sum into the product's accumulator, which makes the tensor cores wait. So it is multiplied out.
-    return firstT * secondT + (firstT * tl.where(right < 0, 1.0, 0.0)[:, None] + tl.where(f == 0, 1.0, 0.0)[:, None])
+    quadratic = tl.where(right >= 0, inverse(unit), 0.0)[:, None]
+    linear, constant = tl.where(right < 0, inverse(unit), 0.0)[:, None], tl.where(f == 0, inverse(unit), 0.0)[:, None]
+    return firstT * (secondT * quadratic + linear) + constant

@@ -14,14 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.based import naive
+from fla_edu.ops.based import naive, units
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.based.features import factors, load_with_one
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
 from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states
+from fla_edu.ops.based.units import inverse, narrow_product
 from fla_edu.ops.common.pieces import VARYING, locate
-from fla_edu.ops.common.products import product
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
@@ -33,23 +33,24 @@ EPSILON = tl.constexpr(naive.EPSILON)
 @triton.jit
 def add_keys(
     q_tile: tl.tensor, k_head: Head, v_head: Head, rows: Rows, causal: tl.tensor, numerator: tl.tensor,
-    denominator: tl.tensor, scale: tl.tensor, plan: BasedPlan,
+    denominator: tl.tensor, scale: tl.tensor, unit: tl.tensor, plan: BasedPlan,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Add the terms of one tile of keys to both sums. `causal` is its mask, or None if it needs none."""
     k_tile = load_rows(k_head, rows, tl.arange(0, plan.BK), plan.K)
     v_tile = load_rows(v_head, rows, tl.arange(0, plan.BV), plan.V)
     qk = tl.dot(q_tile, tl.trans(k_tile), input_precision=plan.PRECISION)
-    weights = 1 + qk * (scale + qk * (0.5 * scale * scale))  # 1 + s + s^2 / 2
+    one = inverse(unit)[:, None]  # the unit is 1, but for float16
+    weights = one + qk * (one * scale + qk * (one * 0.5 * scale * scale))  # 1 + s + s^2 / 2
     if causal is not None:
         weights = tl.where(causal, weights, 0.0)
-    return product(weights, v_tile, numerator, plan.PRECISION), denominator + tl.sum(weights, 1)
+    return narrow_product(weights, v_tile, numerator, plan.PRECISION), denominator + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def output_kernel(
-    q: View, k: View, v: View, o: View, centred: View, reciprocals: tl.tensor, states: StoredStates, scale: tl.tensor,
-    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, slots: tl.tensor, H: tl.tensor,
-    plan: BasedPlan, INITIAL: tl.constexpr,
+    q: View, k: View, v: View, o: View, centred: View, reciprocals: tl.tensor, states: StoredStates, bounds: tl.tensor,
+    scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, slots: tl.tensor,
+    H: tl.tensor, plan: BasedPlan, INITIAL: tl.constexpr,
 ) -> None:
     """`o_i = (sum of weight_ij v_j + S^T reads_i) / (sum of weight_ij + z . reads_i + EPSILON)`.
 
@@ -72,16 +73,25 @@ def output_kernel(
         numerator = tl.zeros((plan.ROWS, plan.BV), tl.float32)
         inside = tl.zeros((plan.ROWS,), tl.float32)  # the sum of the weights in this interval
         outside = tl.zeros((plan.ROWS,), tl.float32)  # and of those before it
+        ones = tl.full((plan.ROWS,), 1.0, tl.float32)
+        unit, state_unit = ones, ones  # of each query's terms, in steps 1 and 2
+        if bounds is not None:
+            length = units.lengths(q_tile)
+            longest_key = units.load_bound(units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan), units.KEY)
+            s = tl.abs(scale) * length * longest_key
+            unit = units.unit_for(1 + s + s * s / 2)
+            state_unit = units.next_unit(unit, units.reading_bound(states, index, has_state, length))
 
         # 1. Attend inside the interval. The tiles on the diagonal have a loop of their own, as the compiler would
         # turn a branch around their mask into work for every tile.
         for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
             rows = Rows(start=piece.start + offset, t=j, size=own.size - offset)
             causal = i[:, None] >= offset + j[None, :]
-            numerator, inside = add_keys(q_tile, k_head, v_head, rows, causal, numerator, inside, scale, plan)
+            numerator, inside = add_keys(q_tile, k_head, v_head, rows, causal, numerator, inside, scale, unit, plan)
         for start in range(first, piece.start, plan.TOKENS):
             rows = Rows(start=start, t=j, size=piece.start - start)
-            numerator, inside = add_keys(q_tile, k_head, v_head, rows, None, numerator, inside, scale, plan)
+            numerator, inside = add_keys(q_tile, k_head, v_head, rows, None, numerator, inside, scale, unit, plan)
+        numerator, inside = numerator * (unit * inverse(state_unit))[:, None], inside * unit
         # The keys that a short last tile lacked were zeros, and so had a weight of 1 each.
         inside -= tl.cdiv(piece.start - first, plan.TOKENS) * plan.TOKENS - (piece.start - first)
 
@@ -91,7 +101,9 @@ def output_kernel(
             S, z = load_feature_rows(states, index, f, plan)
             left, right = factors(q_one, states.picks, f, plan)
             outside += tl.sum(left * right * z[None, :], 1)
-            numerator = product(left * right, S, numerator, plan.PRECISION)
+            in_units = units.load_row_units(states, index, f, plan) * inverse(state_unit)[:, None]
+            numerator = narrow_product(left * right * in_units, S, numerator, plan.PRECISION)
+        numerator *= state_unit[:, None]
 
         # 3. Normalise. The state's values came with their mean taken out, so take it out of the others too.
         if states.mean is not None:
@@ -115,14 +127,15 @@ def empty_saved(like: Tensor, wanted: bool) -> Saved:
 
 
 def output(
-    call: BasedCall, *, q: View, k: View, v: View, states: StoredStates, has_initial: bool, want_saved: bool
+    call: BasedCall, *, q: View, k: View, v: View, states: StoredStates, bounds: Tensor | None, has_initial: bool,
+    want_saved: bool,
 ) -> tuple[Tensor, Saved]:
     o, saved = call.output(call.V), empty_saved(call.like, want_saved)
     tiles = call.settings.output
     pieces = call.pieces(tiles)
     launch(
         output_kernel, pieces.slots * call.H, call.device, q, k, v, call.view(o), optional_view(saved.centred, call.H),
-        saved.reciprocals, states, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_initial,
+        saved.reciprocals, states, bounds, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_initial,
         **tiles.options,
     )
     return o, saved
@@ -132,11 +145,12 @@ def output(
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call, initial = BasedCall(x, options, mode.precision), contiguous(x.initial)
     q, k, v = call.view(x.q), call.view(x.k), call.view(x.v)
+    bounds = units.measure(call, k)
     states, final = find_states(  # step 4
-        call, k, v, initial=initial, want_final=options.want_final, centred=options.use_norm
+        call, k, v, bounds=bounds, initial=initial, want_final=options.want_final, centred=options.use_norm
     )
     o, saved = output(  # steps 1 to 3
-        call, q=q, k=k, v=v, states=states, has_initial=initial is not None,
+        call, q=q, k=k, v=v, states=states, bounds=bounds, has_initial=initial is not None,
         want_saved=mode.training and options.use_norm,
     )
     return Results(o=o, final=final, saved=saved)

@@ -12,12 +12,15 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.common.pieces import Piece
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer
-from fla_edu.runtime.replay import empty
+from fla_edu.runtime.replay import empty, recorded
+
+BOUNDS = tl.constexpr(8)  # for each state or interval, and head
 
 
 class StoredStates(NamedTuple):
@@ -27,17 +30,27 @@ class StoredStates(NamedTuple):
     z: Buffer  # [states, H, F rounded up to a multiple of 16], in float32
     mean: Buffer  # [states, H, BV], or None. If it is there, `S` holds the sums of `v - mean`
     picks: Buffer  # [F, 2, BX], or None: what a reader needs to make the features. See `features.py`
+    units: Buffer  # like `z`, or None. If they are there, each row of `S` has been divided by one. See `units.py`
+    bounds: Buffer  # [states, H, BOUNDS], likewise
+
+
+@recorded
+def _no_bounds_yet(like: Tensor, count: int, H: int) -> Tensor:
+    return like.new_zeros((count, H, BOUNDS.value), dtype=torch.int32)
 
 
 def empty_stored(
     call: BasedCall, dtype: torch.dtype, *, at_sequence_edges: bool, centred: bool, with_picks: bool
 ) -> StoredStates:
     count = call.cuts + call.intervals.N * at_sequence_edges
+    for_each_row, has_units = (count, call.H, 16 * cdiv(call.F, 16)), dtype == torch.float16
     return StoredStates(
         S=empty(call.like, (count, call.H, call.F, call.BV), dtype),
-        z=empty(call.like, (count, call.H, 16 * cdiv(call.F, 16)), torch.float32),
+        z=empty(call.like, for_each_row, torch.float32),
         mean=empty(call.like, (count, call.H, call.BV), torch.float32) if centred else None,
         picks=empty(call.like, (call.F, 2, call.BX), call.like.dtype) if with_picks else None,
+        units=empty(call.like, for_each_row, torch.float32) if has_units else None,
+        bounds=_no_bounds_yet(call.like, count, call.H) if has_units else None,
     )
 
 
@@ -70,13 +83,18 @@ def interval_edge(
 
 
 @triton.jit
+def row_numbers_at(numbers: tl.tensor, index: tl.tensor, f: tl.tensor, plan: BasedPlan) -> tl.tensor:
+    """Pointers to the entries `f` of `z`, or of the units."""
+    return numbers + index * (tl.cdiv(plan.F, 16) * 16) + f
+
+
+@triton.jit
 def feature_rows_at(
     states: StoredStates, index: tl.tensor, f: tl.tensor, plan: BasedPlan
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the rows `f` of `S` and of `z`."""
     S_at = states.S + index * (plan.F * plan.BV) + (f[:, None] * plan.BV + tl.arange(0, plan.BV)[None, :])
-    z_at = states.z + index * (tl.cdiv(plan.F, 16) * 16) + f
-    return S_at, z_at
+    return S_at, row_numbers_at(states.z, index, f, plan)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Launch settings. Hopper's for bfloat16 were timed on an H100.
+"""Launch settings. Hopper's for 16 bits were timed on an H100.
 
 These programs are short. Their speed depends on how few instructions they issue, and on how many of them share a
 multiprocessor.
@@ -39,11 +39,13 @@ class Settings(NamedTuple):
     output: BasedTiles
     dq: BasedTiles
     dkv: BasedTiles
+    lengths: BasedTiles = BasedTiles(rows=128, tokens=128, features=16, stages=1)  # it only streams, and only float16
+    prefix_warps: int = 4
 
 
 def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
-    if not (card.is_hopper and dtype == torch.bfloat16):
-        if card.is_hopper or dtype == torch.bfloat16:
+    if not (card.is_hopper and dtype.itemsize == 2):
+        if card.is_hopper or dtype.itemsize == 2:
             tiles = BasedTiles(rows=64, tokens=32, features=32, stages=2)
         else:  # float32 tiles are twice the size, and these cards have less room
             tiles = BasedTiles(rows=32, tokens=16, features=16, stages=1)
@@ -63,6 +65,7 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
         output=BasedTiles(rows=64, tokens=64, features=32, stages=2, registers=three),
         dq=BasedTiles(rows=64, tokens=64, features=32, stages=2, registers=three),
         dkv=BasedTiles(rows=64, tokens=32, features=32, stages=3, registers=three),
+        prefix_warps=8 if dtype == torch.float16 else 4,  # with a thread for each value, the rows' maxima are slow
     )
 
 
@@ -75,8 +78,8 @@ def interval(card: Card, quadratic: bool) -> int:
 
 
 def widest_values(dtype: torch.dtype) -> int:
-    """The most values that a program can hold. Beside any inputs but bfloat16 its tiles are float32.
+    """The most values that a program can hold. Float32 tiles are twice the size.
 
     Wider tiles spill: with 256 float32 values, the backward is tens of times slower for each value.
     """
-    return 128 if dtype == torch.bfloat16 else 64
+    return 128 if dtype.itemsize == 2 else 64

@@ -20,8 +20,8 @@ from fla_edu.ops.based.intervals import (
     store_callers_rows,
     store_feature_rows,
 )
+from fla_edu.ops.based.units import bounds_of, in_row_units, narrow_product, writing_units
 from fla_edu.ops.common.pieces import VARYING, locate, offset
-from fla_edu.ops.common.products import product
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows, peel
 from fla_edu.runtime.launch import launch
@@ -41,8 +41,8 @@ def load_quotient(quotient: tl.tensor, first_token: tl.tensor, rows: Rows) -> tu
 
 @triton.jit(do_not_specialize=VARYING)
 def moments_kernel(
-    k: View, v: View, quotient: tl.tensor, sums: StoredStates, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
-    segments: tl.tensor, H: tl.tensor, plan: BasedPlan, REVERSE: tl.constexpr, FINAL: tl.constexpr,
+    k: View, v: View, quotient: tl.tensor, bounds: tl.tensor, sums: StoredStates, cu_seqlens: tl.tensor, T: tl.tensor,
+    N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: BasedPlan, REVERSE: tl.constexpr, FINAL: tl.constexpr,
 ) -> None:
     """`(S, z) = sum of features(k) (v, 1)^T`, over the tokens that one sequence has in one interval.
 
@@ -62,13 +62,17 @@ def moments_kernel(
         first_token = (piece.batch.to(tl.int64) * H + head) * T  # of this head, in `quotient`
         S, z = tl.zeros((plan.ROWS, plan.BV), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
         count = piece.end - piece.start
+        unit = tl.full((plan.ROWS,), 1.0, tl.float32)
+        if bounds is not None:
+            own_bounds = bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
+            unit = writing_units(own_bounds, f, count > 0, quotient is not None, REVERSE, plan)
 
         # 4. Write. There is always one turn: if the loop might be skipped, ptxas serialises its products.
         for done in range(0, tl.maximum(count, 1), plan.TOKENS):
             rows = Rows(start=piece.start + done, t=t, size=count - done)
             k_tile = load_rows(k_head, rows, tl.arange(0, plan.BK), plan.K)
             v_tile = load_rows(v_head, rows, tl.arange(0, plan.BV), plan.V)
-            writesT = features_transposed(k_tile, f, plan)  # [ROWS, TOKENS]
+            writesT = features_transposed(k_tile, f, unit, plan)  # [ROWS, TOKENS]
             if quotient is not None:
                 reciprocal, delta = load_quotient(quotient, first_token, rows)
                 writesT *= reciprocal
@@ -76,8 +80,9 @@ def moments_kernel(
             if not REVERSE:
                 # Centring subtracts `z * mean` from `S`, so the two must be rounded alike: `z` is a product too.
                 ones = tl.full((plan.TOKENS, 16), 1.0, tl.float32).to(v_tile.dtype)
-                z += tl.max(product(writesT, ones, None, plan.PRECISION), 1)  # any one of 16 equal columns
-            S = product(writesT, v_tile, S, plan.PRECISION)
+                z += tl.max(narrow_product(writesT, ones, None, plan.PRECISION), 1)  # any one of 16 equal columns
+            S = narrow_product(writesT, v_tile, S, plan.PRECISION)
+        S, z = S * unit[:, None], z * unit
         if not REVERSE:
             z = tl.where(f == 0, count, z)  # feature 0 is 1, even for the tokens that a short last tile lacked
 
@@ -87,14 +92,15 @@ def moments_kernel(
 
 
 def moments(
-    call: BasedCall, k: View, v: View, *, quotient: Tensor | None, want_final: bool, reverse: bool
+    call: BasedCall, k: View, v: View, *, quotient: Tensor | None, bounds: Tensor | None, want_final: bool,
+    reverse: bool,
 ) -> StoredStates:
     """Each piece's own sum, in float32, under the number of the state that it leads to."""
     sums = empty_stored(call, torch.float32, at_sequence_edges=want_final, centred=False, with_picks=False)
     tiles = call.settings.moments
     launch(
-        moments_kernel, call.intervals.slots * call.H * cdiv(call.F, tiles.rows), call.device, k, v, quotient, sums,
-        *call.intervals.row, call.H, call.plan(tiles), reverse, want_final, **tiles.options,
+        moments_kernel, call.intervals.slots * call.H * cdiv(call.F, tiles.rows), call.device, k, v, quotient, bounds,
+        sums, *call.intervals.row, call.H, call.plan(tiles), reverse, want_final, **tiles.options,
     )
     return sums
 
@@ -113,7 +119,10 @@ def store_for_readers(
         mean = total / tl.maximum(count, 1.0)[:, None]
         S -= z[:, None] * mean
         tl.store(states.mean + index * plan.BV + tl.arange(0, plan.BV)[None, :], mean, tl.min(f) == 0)
-    store_feature_rows(states, index, f, S * reading[:, None], z * reading, plan)
+    S, z = S * reading[:, None], z * reading
+    if states.units is not None:
+        S = in_row_units(states, index, f, S, z, plan)
+    store_feature_rows(states, index, f, S, z, plan)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -164,8 +173,7 @@ def prefix_kernel(
 
 
 def _empty_for_readers(call: BasedCall, initial: Tensor | None, centred: bool) -> StoredStates:
-    dtype = torch.bfloat16 if call.like.dtype == torch.bfloat16 else torch.float32  # a state can overflow float16
-    return empty_stored(call, dtype, at_sequence_edges=initial is not None, centred=centred, with_picks=True)
+    return empty_stored(call, call.like.dtype, at_sequence_edges=initial is not None, centred=centred, with_picks=True)
 
 
 def prefix(
@@ -175,17 +183,17 @@ def prefix(
     final = empty(call.like, (N, call.H, call.F, call.V + 1), torch.float32) if want_final else None
     launch(
         prefix_kernel, N * call.H * cdiv(call.F, 16), call.device, sums, states, initial, final, call.scale,
-        *call.intervals.row, call.H, call.plan(call.settings.moments), reverse,
+        *call.intervals.row, call.H, call.plan(call.settings.moments), reverse, num_warps=call.settings.prefix_warps,
     )
     return states, final
 
 
 def find_states(
-    call: BasedCall, k: View, v: View, *, initial: Tensor | None, want_final: bool, centred: bool = False,
-    quotient: Tensor | None = None, reverse: bool = False,
+    call: BasedCall, k: View, v: View, *, bounds: Tensor | None, initial: Tensor | None, want_final: bool,
+    centred: bool = False, quotient: Tensor | None = None, reverse: bool = False,
 ) -> tuple[StoredStates, Tensor | None]:
     """The states at the edges of the intervals, and if wanted the one after each sequence, in the caller's layout."""
     if not call.cuts and initial is None and not want_final:  # no program will read a state
         return _empty_for_readers(call, initial, centred), None
-    sums = moments(call, k, v, quotient=quotient, want_final=want_final, reverse=reverse)
+    sums = moments(call, k, v, quotient=quotient, bounds=bounds, want_final=want_final, reverse=reverse)
     return prefix(call, sums, initial=initial, want_final=want_final, centred=centred, reverse=reverse)
