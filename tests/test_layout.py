@@ -19,7 +19,7 @@ BELOW_THE_FAMILIES = ["runtime", "ops.variants", "ops.common", "ops.engine"]
 # A family may also import those that its derivation starts from.
 FAMILIES = {
     "decay": [], "delta": ["decay.naive"], "channel": ["decay.naive", "delta.naive"], "based": ["decay.naive"],
-    "path": ["decay.naive", "delta.naive"], "dplr": ["decay.naive", "delta.naive", "delta.api", "channel"], "fused": [],
+    "path": ["decay.naive", "delta.naive"], "dplr": ["decay.naive", "delta", "channel"], "fused": [],
 }
 
 

@@ -144,8 +144,9 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
     from fla_edu.ops.dplr.forward import empty_saved
+    from fla_edu.ops.dplr.settings import call_for
 
-    return Results(o=o, final=final, saved=empty_saved(x, mode))
+    return Results(o=o, final=final, saved=empty_saved(call_for(x, mode.precision)))
 
 
 def _on_a_pool(x: Inputs, options: Options, slots: Slots) -> Tensor:

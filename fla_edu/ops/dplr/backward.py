@@ -43,13 +43,13 @@ def reverse_loop(
         duT = solve(duT, tl.load(square(prepared.inverses, index, plan)))
 
         # 5, 7. A value does so in the same three ways; and both readers read the entering state.
-        if job.u is not None:
+        if job.o is not None:
             k_writers = tl.load(decayed(prepared.k_writers, index, keys, plan.BK, plan))
             dvT = product(dstateT, tl.trans(k_writers), None, plan.PRECISION)
             dvT = dot(doT, tl.load(square(prepared.qk, index, plan)), dvT, plan.PRECISION)
             dvT = product(duT, tl.load(square(prepared.ak, index, plan)), dvT, plan.PRECISION)
-            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, tl.trans(dvT))
-            store_rows(head_of(job.inputs.du, piece.batch, head), rows, values, plan.V, tl.trans(duT))
+            store_rows(head_of(job.o, piece.batch, head), rows, values, plan.V, tl.trans(dvT))
+            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, tl.trans(duT))
         dstateT *= tl.load(prepared.across + index * plan.BK + keys)[None, :]
         dstateT = dot(doT, tl.load(decayed(prepared.readers, index, keys, plan.BK, plan)), dstateT, plan.PRECISION)
         dstateT = product(duT, tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan)), dstateT, plan.PRECISION)
@@ -70,22 +70,22 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
         carries=saved.carries, want_u=True, want_states=True,
     )
 
-    # 5 to 7. The scan in reverse, for `du`, for `dv`, and for `dS` after each chunk.
-    inputs = LoopInputs(v=do, prepared=prepared, du=call.view(call.per_token(call.working_dtype, call.H, call.V)))
+    # 5 to 7. The scan in reverse, for `dS` after each chunk. Its `u` is `du`, and its output is `dv`.
+    inputs = LoopInputs(v=do, prepared=prepared)
     back = scan(
-        call, reverse_loop, inputs, initial=dfinal, reverse=True, want_u=True, want_states=True,
+        call, reverse_loop, inputs, initial=dfinal, reverse=True, o_dtype=x.v.dtype, want_u=True, want_states=True,
         carries=split_back(call, reverse_loop, inputs, dfinal=dfinal, transitions=saved.transitions),
         want_final=x.initial is not None,
     )
 
     # 7, 8. The gradients on the keys' side. Then add up shared heads.
     known = Known(
-        do=do, u=call.view(again.u), du=inputs.du, states=again.states, dstates=back.states, gates=prepared.gates,
+        do=do, u=call.view(again.u), du=call.view(back.u), states=again.states, dstates=back.states, gates=prepared.gates,
         across=prepared.across, finest=prepared.finest, WIDTH=parts.WIDTH,
     )
     del inputs, prepared  # the gradients take their memory
     dq, dk, da, db, dg = gradients(call, parts, known, options.scale)
     return Inputs(
-        q=gather(call, x.q, dq), k=gather(call, x.k, dk), v=gather(call, x.v, back.u), a=da, b=db, g=dg,
+        q=gather(call, x.q, dq), k=gather(call, x.k, dk), v=back.o, a=da, b=db, g=dg,
         initial=back.final, cu_seqlens=None,
     )

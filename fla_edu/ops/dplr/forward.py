@@ -9,7 +9,7 @@
 Steps 1 and 2 need no state: `dplr_prepare_kernel` does them for all chunks at once.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -142,7 +142,6 @@ class LoopInputs(NamedTuple):
 
     v: View  # in reverse, do
     prepared: Prepared
-    du: Any = None  # a `View`: room for the reverse loop's second result
 
 
 @triton.jit
@@ -194,6 +193,5 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     return Results(o=found.o, final=found.final, saved=saved)
 
 
-def empty_saved(x: Inputs, mode: Mode) -> Saved:
-    call = call_for(x, mode.precision)
+def empty_saved(call: Call) -> Saved:
     return Saved(**empty_cuts(call)._asdict(), inverses=empty_inverses(call))

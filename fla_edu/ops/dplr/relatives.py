@@ -1,6 +1,7 @@
-"""Published rules that need no kernel of their own. Each is rewritten as a call of DPLR or of the gated delta rule.
+"""Published rules that can be rewritten as a call of DPLR or of the gated delta rule. Lesson 21.
 
-The public functions come first, and the rewritings last. Those are PyTorch's element-wise operations. Lesson 21.
+The public functions come first, and the rewritings last. Those are PyTorch's element-wise operations, and serve every
+kind of call. For the kind that a model trains with, `gdn2/` and `comba/` have faster ways.
 """
 
 from collections.abc import Callable
@@ -9,15 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla_edu.ops.common import checks, interleaving, raw_options
+from fla_edu.ops.common import checks, interleaving, raw_options, state_options
 from fla_edu.ops.common.activation_naive import activated
 from fla_edu.ops.common.l2norm_naive import normalise
 from fla_edu.ops.common.raw_options import RawOptions
 from fla_edu.ops.common.sizes import state_dtype
 from fla_edu.ops.delta.api import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla_edu.ops.dplr.api import chunk_dplr_delta_rule, fused_recurrent_dplr_delta_rule
+from fla_edu.ops.dplr.comba import operator as comba
+from fla_edu.ops.dplr.gdn2 import operator as gdn2
 from fla_edu.ops.variants import COMBA, DELTA_PRODUCT, GDN2, RWKV7, Variant
-from fla_edu.runtime.backend import Backend
+from fla_edu.runtime.backend import Backend, uses_kernels
 from fla_edu.runtime.operator import needs_gradient
 
 
@@ -135,7 +138,7 @@ def chunk_gdn2(
     """Gated DeltaNet-2 (Hatamizadeh, Choi and Kautz, 2026): KDA whose step size is `b` to erase, and `w` to write.
 
     Each token does `S = diag(exp(g)) S`, and then `S = S + k (w * v - S^T (b * k))^T`. `g` and `b` are `[B, T, H, K]`,
-    and `w` is `[B, T, H, V]`. The rest is as in `chunk_kda`, but the norms and a raw gate take passes of their own.
+    and `w` is `[B, T, H, V]`. The rest is as in `chunk_kda`.
     """
     raw = RawOptions(use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
     call = _call(False, scale, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, backend, shared)
@@ -229,16 +232,38 @@ class Rewritten(NamedTuple):
         return self.through(operator)(*inputs, _gates_name=gates_name, **self.options)
 
 
+def _as_it_is(operator: Any) -> Any:
+    return operator
+
+
 def _call(
     decoding: bool, scale: Any, initial_state: Any, output_final_state: Any, cu_seqlens: Any, cu_seqlens_cpu: Any,
     backend: Any, shared: dict[str, Any],
 ) -> Rewritten:
-    through = shared.pop("_through", lambda operator: operator)
+    through = shared.pop("_through", _as_it_is)
     options = dict(
         scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
         cu_seqlens_cpu=cu_seqlens_cpu, backend=backend, **shared,
     )
     return Rewritten(decoding=decoding, options=options, through=through)
+
+
+def _for_own_kernels(
+    call: Rewritten, variant: Variant, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Tensor], normalised: Any
+) -> checks.Checked | None:
+    """The checked call; or None if it is for PyTorch, or needs what only DPLR's operator offers."""
+    if call.decoding or call.through is not _as_it_is:
+        return None
+    shared = dict(call.options)
+    named = {name: shared.pop(name) for name in ("scale", "initial_state", "cu_seqlens", "cu_seqlens_cpu", "backend")}
+    flags = {"output_final_state": shared.pop("output_final_state"), "use_qk_l2norm_in_kernel": normalised}
+    given = checks.call(variant, variant.chunk, q, k, v, extras=extras, flags=flags, shared=shared, **named)
+    plain = not (given.asked.every or given.asked.invariant) and given.asked.slots is None
+    return given if plain and uses_kernels(named["backend"], given.q.device, given.q.dtype) else None
+
+
+def _as_asked(given: checks.Checked, o: Tensor, final: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return o.to(given.dtype), state_options.transposed(final) if given.asked.v_first else final
 
 
 def _operands(
@@ -276,7 +301,19 @@ def _gdn2(
     call: Rewritten, q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, normalised: bool, raw: RawOptions
 ) -> Any:
     """A read after the decay is a read before it, with a decayed key."""
-    q, k, v, g, b, w = _operands(call, GDN2, q, k, v, {"g": g, "b": b, "w": w}, normalised)
+    extras = {"g": g, "b": b, "w": w}
+    if (given := _for_own_kernels(call, GDN2, q, k, v, extras, normalised)) is not None:
+        how = raw_options.for_g(raw, g)
+        x = gdn2.Inputs(
+            q=given.q, k=given.k, v=given.v, g=g, b=b, w=w, A_log=how.A_log, dt_bias=how.dt_bias,
+            initial=given.initial, cu_seqlens=given.cu_seqlens,
+        )
+        options = gdn2.Options(
+            scale=given.scale, normalise=normalised, g_form=how.form, g_bound=how.bound,
+            want_final=call.options["output_final_state"],
+        )
+        return _as_asked(given, *gdn2.operator(x, options, call.options["backend"]))
+    q, k, v, g, b, w = _operands(call, GDN2, q, k, v, extras, normalised)
     g, own = activated(raw_options.for_g(raw, g), g, state_dtype(q)), _spread(k, v)
     return call.dplr(q, k, (w * v).to(v.dtype), -_wide(g).exp() * b * own, own, g)
 
@@ -284,7 +321,15 @@ def _gdn2(
 def _comba(
     call: Rewritten, q: Tensor, k: Tensor, v: Tensor, p: Tensor, g: Tensor, beta: Tensor, normalised: bool
 ) -> Any:
-    q, k, v, p, g, beta = _operands(call, COMBA, q, k, v, {"p": p, "g": g, "beta": beta}, normalised)
+    extras = {"p": p, "g": g, "beta": beta}
+    if (given := _for_own_kernels(call, COMBA, q, k, v, extras, normalised)) is not None:
+        x = comba.Inputs(
+            q=given.q, k=given.k, v=given.v, p=p.to(given.k.dtype), g=g, beta=beta, initial=given.initial,
+            cu_seqlens=given.cu_seqlens,
+        )
+        options = comba.Options(scale=given.scale, normalise=normalised, want_final=call.options["output_final_state"])
+        return _as_asked(given, *comba.operator(x, options, call.options["backend"]))
+    q, k, v, p, g, beta = _operands(call, COMBA, q, k, v, extras, normalised)
     beta, own = _wide(beta)[..., None], _spread(k, v)
     return call.dplr(q, k, (beta * v).to(v.dtype), -beta * _spread(p, v), own, g[..., None].expand(own.shape))
 

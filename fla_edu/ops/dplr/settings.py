@@ -3,6 +3,7 @@
 import torch
 
 from fla_edu.ops.common.sizes import tile_for
+from fla_edu.ops.dplr.gdn2 import records as gdn2
 from fla_edu.ops.dplr.records import Inputs
 from fla_edu.ops.engine.call import Call, Settings, Tiles, working_dtype
 from fla_edu.runtime import hardware
@@ -34,7 +35,7 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     )
 
 
-def call_for(x: Inputs, precision: str) -> Call:
+def call_for(x: Inputs | gdn2.Inputs, precision: str) -> Call:
     K, V, card = x.k.shape[3], x.v.shape[3], hardware.describe(x.v.device)
     settings = choose(card, x.v.dtype, K, V)
     return Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)

@@ -1,0 +1,21 @@
+"""Launch settings: the gated delta rule's, with less prefetching where the tiles of `p` would not fit."""
+
+import torch
+
+from fla_edu.ops.delta import settings as delta
+from fla_edu.ops.dplr.comba.records import Inputs
+from fla_edu.ops.engine.call import Call, Settings
+from fla_edu.runtime import hardware
+from fla_edu.runtime.hardware import Card
+
+
+def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
+    settings = delta.choose(card, dtype, K, V)
+    stages = settings.scan.stages if max(K, V) <= 64 else max(1, settings.scan.stages - 1)
+    return settings._replace(scan=settings.scan._replace(stages=stages))
+
+
+def call_for(x: Inputs, precision: str) -> Call:
+    K, V, card = x.k.shape[3], x.v.shape[3], hardware.describe(x.v.device)
+    settings = choose(card, x.v.dtype, K, V)
+    return Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)
