@@ -136,7 +136,7 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
         return Inputs(q=dq, k=dk, v=dv, a=da, b=db, g=dg, initial=dinitial, cu_seqlens=None)
     from fla_edu.ops.dplr.backward import backward
 
-    return backward(x, options, saved, upstream, mode)
+    return backward(x, options, saved, upstream, mode, False)
 
 
 def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:

@@ -5,14 +5,16 @@ import triton.language as tl
 
 from fla_edu.ops.channel.chunks import decayed
 from fla_edu.ops.common.pieces import Piece
-from fla_edu.ops.common.products import dot, product
+from fla_edu.ops.common.products import dot
 from fla_edu.ops.common.tiles import head_of, load_rows, store_rows
 from fla_edu.ops.common.wy import solve
-from fla_edu.ops.dplr.forward import LoopInputs, forward_loop, prepare
+from fla_edu.ops.dplr.forward import LoopInputs, forward_loop
 from fla_edu.ops.dplr.gradients import Known, gradients
+from fla_edu.ops.dplr.prepare import prepare
 from fla_edu.ops.dplr.records import Inputs, Options, Saved
 from fla_edu.ops.dplr.settings import call_for
 from fla_edu.ops.dplr.tokens import tokens
+from fla_edu.ops.dplr.units import OF_DSTATE, OF_DU, OF_READERS, in_units, product, unit_at
 from fla_edu.ops.engine.call import Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.gather import gather
@@ -34,7 +36,7 @@ def reverse_loop(
         n = last - 1 - done
         rows, index = chunk_rows(piece, n, plan), (first_slot(piece, cu_seqlens, T, plan.CHUNK) + n) * H + head
         doT = tl.trans(load_rows(head_of(job.inputs.v, piece.batch, head), rows, values, plan.V))  # [BV, CHUNK]
-        keep(job, dstateT, piece, rows, head, values, cu_seqlens, T, H, plan)
+        keep(job, in_units(dstateT, job, index, OF_DSTATE), piece, rows, head, values, cu_seqlens, T, H, plan)
 
         # 5, 6. A `u` reaches the loss through the leaving state and the outputs, and through the later ones.
         b_writers = tl.load(decayed(prepared.b_writers, index, keys, plan.BK, plan))  # [CHUNK, BK]
@@ -49,15 +51,18 @@ def reverse_loop(
             dvT = dot(doT, tl.load(square(prepared.qk, index, plan)), dvT, plan.PRECISION)
             dvT = product(duT, tl.load(square(prepared.ak, index, plan)), dvT, plan.PRECISION)
             store_rows(head_of(job.o, piece.batch, head), rows, values, plan.V, tl.trans(dvT))
-            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, tl.trans(duT))
+            du = tl.trans(in_units(duT, job, index, OF_DU))
+            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, du)
         dstateT *= tl.load(prepared.across + index * plan.BK + keys)[None, :]
-        dstateT = dot(doT, tl.load(decayed(prepared.readers, index, keys, plan.BK, plan)), dstateT, plan.PRECISION)
+        readers = tl.load(decayed(prepared.readers, index, keys, plan.BK, plan))
+        dstateT = product(doT, readers, dstateT, plan.PRECISION, unit_at(prepared.units, index, OF_READERS))
         dstateT = product(duT, tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan)), dstateT, plan.PRECISION)
     return dstateT
 
 
 @replayed
-def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
+def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode, unfinished: bool) -> Inputs:
+    """`unfinished` says that the caller has more of the chain rule to do: see `gradients`."""
     call = call_for(x, mode.precision)
     parts, do, dfinal = tokens(call, x), call.view(upstream.do), contiguous(upstream.dfinal)
 
@@ -80,12 +85,11 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
 
     # 7, 8. The gradients on the keys' side. Then add up shared heads.
     known = Known(
-        do=do, u=call.view(again.u), du=call.view(back.u), states=again.states, dstates=back.states, gates=prepared.gates,
-        across=prepared.across, finest=prepared.finest, WIDTH=parts.WIDTH,
+        do=do, u=call.view(again.u), du=call.view(back.u), states=again.states, dstates=back.states,
+        units=prepared.units, gates=prepared.gates, across=prepared.across, finest=prepared.finest, WIDTH=parts.WIDTH,
     )
     del inputs, prepared  # the gradients take their memory
-    dq, dk, da, db, dg = gradients(call, parts, known, options.scale)
-    return Inputs(
-        q=gather(call, x.q, dq), k=gather(call, x.k, dk), v=back.o, a=da, b=db, g=dg,
-        initial=back.final, cu_seqlens=None,
-    )
+    dq, dk, da, db, dg = gradients(call, parts, known, options.scale, unfinished)
+    if not unfinished:
+        dq, dk = gather(call, x.q, dq), gather(call, x.k, dk)
+    return Inputs(q=dq, k=dk, v=back.o, a=da, b=db, g=dg, initial=back.final, cu_seqlens=None)

@@ -5,11 +5,12 @@ With the readers `[q; a]` and the writers `[k; b]` stacked, this is GLA's backwa
 columns.
 
 In `dg` each path inside the chunk comes twice, to cancel: in its reader's flow and in its writer's. Both are formed
-from the same rounded tiles that the products took, so they cancel to the digits of float32.
+from the same rounded tiles that the products took, so the rounding cancels too.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,8 +23,9 @@ from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.products import dot, precisely, rounded
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer, Constant, View, peel
-from fla_edu.ops.dplr.stacked import folded, is_upper, load_stacked, stacked, store_stacked, twice
+from fla_edu.ops.dplr.stacked import folded, is_first_a, is_upper, load_stacked, pairs, stacked, store_stacked, twice
 from fla_edu.ops.dplr.tokens import Tokens
+from fla_edu.ops.dplr.units import OF_DSTATE, OF_DU, OF_STATE, OF_U, dot_of_halves, unit_at
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.states import load_state
 
@@ -36,6 +38,7 @@ class Known(NamedTuple):
     du: View
     states: Buffer  # [chunks, H, V, K]: S before each chunk, transposed
     dstates: Buffer  # and dS after it
+    units: Buffer  # of those four, if they are float16, and otherwise None
     gates: Buffer
     across: Buffer
     finest: Buffer
@@ -43,10 +46,16 @@ class Known(NamedTuple):
 
 
 @triton.jit
-def stacked_pairs(level: tl.tensor, is_finest: tl.tensor, t: tl.tensor) -> tl.tensor:
-    """`tables.taken`, for the tokens `t`."""
-    i, j = t[:, None], t[None, :]
-    return (i >> (level + 1) << (level + 1) <= j) & (j < tl.where(is_finest, i, i >> level << level))
+def operand(x: tl.tensor, known: Known, plan: Plan) -> tl.tensor:
+    """`x` as `mix` will see it."""
+    like = tl.zeros((1,), known.states.dtype.element_ty)
+    return x.to(tl.float32) if like.dtype == tl.float16 else rounded(x.to(tl.float32), like, plan.PRECISION)
+
+
+@triton.jit
+def mix(xT: tl.tensor, dscores: tl.tensor, total: tl.tensor, known: Known, plan: Plan) -> tl.tensor:
+    """`total + xT @ dscores`. A level's factors span more than float16 does."""
+    return dot(xT, dscores, total, plan.PRECISION) if known.units is None else dot_of_halves(xT, dscores, total)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -62,37 +71,38 @@ def dplr_gradients_kernel(
     at = find_chunk(index, cu_seqlens, T, N, segments, H, plan)
     if at.rows.size > 0:
         keys, finest = tile * plan.BK + tl.arange(0, plan.BK), tl.load(known.finest + at.number)
-        reads, writes = stacked(at, plan, True), stacked(at, plan, False)
-        t, like = writes.rows.t, tl.zeros((1,), known.states.dtype.element_ty)
-        is_first = tl.arange(0, 2 * plan.CHUNK) == 2 * plan.CHUNK - 1  # the first `a`, which reads the entering state as it is, and nothing else
-        scales = tl.where(is_upper(reads), scale, 1.0)
-        gates = decayed(known.gates, at.number, keys, known.WIDTH, plan)
-        gT, across = tl.trans(tl.load(gates)), tl.load(known.across + at.number * known.WIDTH + keys)  # [BK, CHUNK]
-        readersT = tl.trans(load_stacked(x.q, x.a, reads, keys, plan.K))  # [BK, 2 * CHUNK]
-        writersT = tl.trans(load_stacked(x.k, x.b, writes, keys, plan.K))
+        reads, writes, is_first = stacked(at, plan, True), stacked(at, plan, False), is_first_a(plan)
+        gT = tl.trans(tl.load(decayed(known.gates, at.number, keys, known.WIDTH, plan)))  # [BK, CHUNK]
+        across = tl.load(known.across + at.number * known.WIDTH + keys)
+        state_unit = unit_at(known.units, at.number, OF_STATE)
+        dstate_unit = unit_at(known.units, at.number, OF_DSTATE)
+        dread_units = tl.where(is_upper(plan), scale, unit_at(known.units, at.number, OF_DU))
+        written_units = tl.where(is_upper(plan), 1.0, unit_at(known.units, at.number, OF_U))[None, :]
 
         # 5, 7. Every sum over the values: the readers' paths from the entering state, the writers' into the leaving
         # one, the gradients of the scores, and the paths that pass the whole chunk.
-        dreadersT, dwritersT = tl.zeros(readersT.shape, tl.float32), tl.zeros(readersT.shape, tl.float32)
+        dreadersT, dwritersT = twice(tl.zeros(gT.shape, tl.float32)), twice(tl.zeros(gT.shape, tl.float32))
         dscores = tl.zeros((2 * plan.CHUNK, 2 * plan.CHUNK), tl.float32)
-        passing = tl.zeros((plan.BK, plan.BK), tl.float32)  # its diagonal
+        passing = tl.zeros((plan.BK, plan.BK), tl.float32)  # only its diagonal counts
         for first in tl.range(0, plan.V, plan.BV, disable_licm=True):
             values = first + tl.arange(0, plan.BV)
             state = tl.trans(load_state(known.states, at.number, values, keys, plan.V, plan.K, False))  # [BK, BV]
             dstateT = load_state(known.dstates, at.number, values, keys, plan.V, plan.K, False)
-            dread = load_stacked(known.do, known.du, reads, values, plan.V)  # [2 * CHUNK, BV]
-            writtenT = tl.trans(load_stacked(x.v, known.u, writes, values, plan.V))
+            dread = load_stacked(known.do, known.du, reads, values, plan.V, plan)  # [2 * CHUNK, BV]
+            writtenT = tl.trans(load_stacked(x.v, known.u, writes, values, plan.V, plan))
             dreadersT = dot(state, tl.trans(dread), dreadersT, plan.PRECISION)
             dwritersT = dot(tl.trans(dstateT), writtenT, dwritersT, plan.PRECISION)
             dscores = dot(dread, writtenT, dscores, plan.PRECISION)
             passing = dot(state, dstateT, passing, plan.PRECISION)
-        crossing = across * tl.sum(diagonal(passing), 1)
-        dscores = rounded(tl.where(is_first[:, None], 0.0, scales[:, None] * dscores), like, plan.PRECISION)
+        crossing = across * (tl.sum(diagonal(passing), 1) * state_unit * dstate_unit)
+        dscores = operand(tl.where(is_first[:, None], 0.0, dscores * dread_units[:, None] * written_units), known, plan)
 
         # 1, 8. Their decays. `netT` is the paths that end at each token, less those that start there.
+        readersT = tl.trans(load_stacked(x.q, x.a, reads, keys, plan.K, plan))  # [BK, 2 * CHUNK]
+        writersT = tl.trans(load_stacked(x.k, x.b, writes, keys, plan.K, plan))
         from_start = twice(tl.exp2(sums(gT, tl.trans(span_of(FROM_START, x.tables, plan)))))
-        dreadersT *= tl.where(is_first[None, :], 1.0, scales[None, :] * from_start)
-        dwritersT *= twice(tl.exp2(sums(gT, tl.trans(span_of(TO_END, x.tables, plan)))))
+        dreadersT *= state_unit * dread_units[None, :] * tl.where(is_first[None, :], 1.0, from_start)
+        dwritersT *= dstate_unit * written_units * twice(tl.exp2(sums(gT, tl.trans(span_of(TO_END, x.tables, plan)))))
         not_last = at.rows.t[None, :] < at.rows.size - 1  # the last token's paths cross no gate here
         leavingT = tl.where(not_last, folded(writersT * dwritersT), 0.0)
         crossing += tl.sum(leavingT, 1)
@@ -100,34 +110,34 @@ def dplr_gradients_kernel(
 
         # 5, 7. `channel/naive.mix` in both directions, a level at a time.
         for level in tl.range(finest, top_level(plan) + 1, disable_licm=True, num_stages=1):
-            here = tl.where(stacked_pairs(level, level == finest, t), dscores, 0.0).to(dscores.dtype)
+            here = tl.where(pairs(level, level == finest, plan), dscores, 0.0).to(dscores.dtype)
             later, earlier = factors(sums(gT, tl.trans(span_of(level, x.tables, plan))))
-            laterT = rounded(readersT * twice(later), like, plan.PRECISION)
-            earlierT = rounded(writersT * twice(earlier), like, plan.PRECISION)
-            dlaterT = dot(earlierT, tl.trans(here), None, plan.PRECISION)
+            laterT = operand(readersT * twice(later), known, plan)
+            earlierT = operand(writersT * twice(earlier), known, plan)
+            dlaterT = mix(earlierT, tl.trans(here), None, known, plan)
             dreadersT += dlaterT * twice(later)
             netT += folded(laterT * dlaterT)
-            dearlierT = dot(laterT, here, None, plan.PRECISION)
+            dearlierT = mix(laterT, here, None, known, plan)
             dwritersT += dearlierT * twice(earlier)
             netT -= folded(earlierT * dearlierT)
 
         # 5, 7. A token's own pairs cross no gate, and stay out of the flows.
-        own = tl.where(t[:, None] == t[None, :], dscores, 0.0).to(dscores.dtype)
-        dreadersT = dot(rounded(writersT.to(tl.float32), like, plan.PRECISION), tl.trans(own), dreadersT, plan.PRECISION)
-        store_stacked(dq, da, reads, keys, plan.K, tl.trans(dreadersT))
-        dwritersT = dot(rounded(readersT.to(tl.float32), like, plan.PRECISION), own, dwritersT, plan.PRECISION)
-        store_stacked(dk, db, writes, keys, plan.K, tl.trans(dwritersT))
+        own = tl.where(writes.rows.t[:, None] == writes.rows.t[None, :], dscores, 0.0).to(dscores.dtype)
+        dreadersT = mix(operand(writersT, known, plan), tl.trans(own), dreadersT, known, plan)
+        store_stacked(dq, da, reads, keys, tl.trans(dreadersT), plan)
+        dwritersT = mix(operand(readersT, known, plan), own, dwritersT, known, plan)
+        store_stacked(dk, db, writes, keys, tl.trans(dwritersT), plan)
 
         # 8. The paths that cross the chunk's end; then, going back, add those that end and drop those that start.
         dgT = crossing[:, None] + precisely(netT, pairs_of(top_level(plan), 1, x.tables, plan), netT)
         store_tile(dg, at, keys, plan.K, tl.trans(tl.where(is_reset(gT), 0.0, dgT)))
 
 
-def gradients(call: Call, x: Tokens, known: Known, scale: float) -> list[Tensor]:
-    """`dq`, `dk`, `da`, `db` and `dg`. The first two have a share for each head of `v`."""
-    of_shares = x.q.data.dtype if x.q.group == 1 else call.working_dtype
-    dtypes = of_shares, of_shares, x.a.data.dtype, x.b.data.dtype, x.g.given.data.dtype
-    found, tiles = [call.per_token(dtype, call.H, call.K) for dtype in dtypes], call.settings.gradients
-    shares = cdiv(call.K, tiles.BK)
-    launch_over_chunks(call, dplr_gradients_kernel, tiles, shares, x, known, *map(call.view, found), scale)
+def gradients(call: Call, x: Tokens, known: Known, scale: float, unfinished: bool) -> list[Tensor]:
+    """`dq`, `dk`, `da`, `db` and `dg`, all with the heads of `v`. What is still to be added to is never float16."""
+    wide = torch.float32 if call.working_dtype == torch.float16 else call.working_dtype
+    dtypes = [wide if unfinished or keys.group > 1 else keys.data.dtype for keys in (x.q, x.k, x.a, x.b)]
+    found = [call.per_token(dtype, call.H, call.K) for dtype in (*dtypes, x.g.given.data.dtype)]
+    tiles = call.settings.gradients
+    launch_over_chunks(call, dplr_gradients_kernel, tiles, cdiv(call.K, tiles.BK), x, known, *map(call.view, found), scale)
     return found

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from fla_edu.ops.common.gates import FLOOR, decay_mask, in_base_two, power, weights
 from fla_edu.ops.common.pieces import VARYING, Piece, add_partials, locate
-from fla_edu.ops.common.products import dot, product, rounded
+from fla_edu.ops.common.products import dot, rounded
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer, Rows, View, head_of, load_rows, load_tokens, peel, store_rows, view
 from fla_edu.ops.common.wy import nonzero, solve
 from fla_edu.ops.delta.backward import unrounded_passing
 from fla_edu.ops.delta.forward import OF_THE_OUTPUT, OF_THE_UPDATE, Prepared, load_weights
 from fla_edu.ops.delta.records import Saved
-from fla_edu.ops.dplr.comba.forward import forward_loop, loop_inputs
+from fla_edu.ops.dplr.comba.forward import forward_loop, load_keys, loop_inputs
 from fla_edu.ops.dplr.comba.records import Inputs, Options
 from fla_edu.ops.dplr.comba.settings import call_for
+from fla_edu.ops.dplr.units import product
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.gather import gather
@@ -36,15 +37,14 @@ def reverse_loop(
     T: tl.tensor, H: tl.tensor, plan: Plan,
 ) -> tl.tensor:
     """Carry the rows `values` of `dstateT`, the transposed gradient of the state, back through a piece."""
-    WORKING: tl.constexpr = job.inputs.prepared.scores.dtype.element_ty
-    keys, prepared = tl.arange(0, plan.BK), job.inputs.prepared
+    prepared = job.inputs.prepared
     first, last = chunks_of(piece, plan)
     for done in range(last - first):
         n = last - 1 - done
         rows, index = chunk_rows(piece, n, plan), (first_slot(piece, cu_seqlens, T, plan.CHUNK) + n) * H + head
-        q = load_rows(head_of(job.inputs.q, piece.batch, head), rows, keys, plan.K).to(WORKING)  # [CHUNK, BK]
-        k = load_rows(head_of(job.inputs.k, piece.batch, head), rows, keys, plan.K).to(WORKING)
-        p = load_rows(head_of(job.inputs.p, piece.batch, head), rows, keys, plan.K).to(WORKING)
+        q = load_keys(head_of(job.inputs.q, piece.batch, head), rows, prepared, plan)  # [CHUNK, BK]
+        k = load_keys(head_of(job.inputs.k, piece.batch, head), rows, prepared, plan)
+        p = load_keys(head_of(job.inputs.p, piece.batch, head), rows, prepared, plan)
         doT = tl.trans(load_rows(head_of(job.inputs.v, piece.batch, head), rows, values, plan.V)).to(tl.float32)
         inverse = tl.load(square(prepared.inverses, index, plan))
         scores = tl.load(square(prepared.scores, index, plan))
@@ -68,9 +68,19 @@ def reverse_loop(
     return dstateT
 
 
+class Ends(NamedTuple):
+    """The states at the ends of intervals and sequences. In `Known` itself they would need a constant: see `Job`."""
+
+    states: Buffer  # [intervals, H, V, K]: S before each interval, transposed
+    dstates: Buffer  # and dS after it
+    initial: Buffer  # [N, H, K, V], or None
+    dfinal: Buffer
+
+
 class Known(NamedTuple):
     """What the gradients are made from, as one kernel argument."""
 
+    ends: Ends
     q: View
     k: View
     p: View
@@ -80,10 +90,6 @@ class Known(NamedTuple):
     do: View
     u: View
     dv: View
-    states: Buffer  # [intervals, H, V, K]: S before each interval, transposed
-    dstates: Buffer  # and dS after it
-    initial: Buffer  # [N, H, K, V], or None
-    dfinal: Buffer
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -141,8 +147,8 @@ def comba_gradients_kernel(
             q = load_rows(head_of(x.q, batch, head), rows, keys, plan.K)  # [INTERVAL, BK]
             k = load_rows(head_of(x.k, batch, head), rows, keys, plan.K)
             p = load_rows(head_of(x.p, batch, head), ahead, keys, plan.K)
-            stateT = load_state(x.states, index, values, keys, plan.V, plan.K, False)  # [BV, BK]
-            dstateT = load_state(x.dstates, index, values, keys, plan.V, plan.K, False)
+            stateT = load_state(x.ends.states, index, values, keys, plan.V, plan.K, False)  # [BV, BK]
+            dstateT = load_state(x.ends.dstates, index, values, keys, plan.V, plan.K, False)
 
             # 5. The query.
             dq = dot(do, stateT, None, plan.PRECISION) * (scale * from_start)[:, None]
@@ -172,22 +178,24 @@ def comba_gradients_kernel(
 
         # 8. The gates: the paths that leave; then, going back, add those that end and drop those that start.
         through = tl.sum(passing)
-        if x.initial is not None and x.dfinal is not None:
+        if x.ends.initial is not None and x.ends.dfinal is not None:
             if (interval.start == interval.sequence_start) & (interval.end == interval.sequence_end):
-                through = unrounded_passing(x, interval.sequence * H + head, values, plan)
+                through = unrounded_passing(x.ends, interval.sequence * H + head, values, plan)
         dg = tl.where(g < FLOOR, 0.0, power(G_last) * through + tl.sum(leaving) + tl.cumsum(net, 0, reverse=True))
         tl.store(dg_out + start + t * (H * TILES), dg.to(dg_out.dtype.element_ty), t < rows.size)
 
 
-def gradients(call: Call, known: Known, scale: float) -> list[Tensor]:
+def gradients(call: Call, known: Known, options: Options) -> list[Tensor]:
     """`dq`, `dk`, `dp`, `dg` and `dbeta`, with a head for each head of `v` and tile of the values."""
     tiles = call.settings.gradients
     heads = call.H * cdiv(call.V, tiles.BV)
-    of_keys = [call.per_token(call.working_dtype, heads, call.K) for _ in range(3)]
-    dg, dbeta = (call.per_token(x.data.dtype if heads == call.H else torch.float32, heads) for x in (known.g, known.beta))
+    finished = heads == known.q.data.shape[2] and not options.normalise
+    of_keys = [call.per_token(known.q.data.dtype if finished else call.working_dtype, heads, call.K) for _ in range(3)]
+    dg = call.per_token(known.g.data.dtype if heads == call.H else torch.float32, heads)  # shares are not rounded
+    dbeta = call.per_token(known.beta.data.dtype if heads == call.H else torch.float32, heads)
     launch(
         comba_gradients_kernel, call.intervals.slots * heads, call.device, known, *(view(x, heads) for x in of_keys),
-        dg, dbeta, scale, *call.intervals.row, call.H, call.plan(tiles), **tiles.options,
+        dg, dbeta, options.scale, *call.intervals.row, call.H, call.plan(tiles), **tiles.options,
     )
     return [*of_keys, dg, dbeta]
 
@@ -213,11 +221,12 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     dv, dstates, dinitial = back.u, back.states, back.final  # in reverse, each result is the gradient's
 
     # 7, 8. The other gradients. Then add up their shares, and go back through the norms.
+    ends = Ends(states=again.states, dstates=dstates, initial=initial, dfinal=dfinal)
     known = Known(
         q=inputs.q, k=inputs.k, p=inputs.p, v=inputs.v, g=call.view(x.g), beta=call.view(x.beta), do=reverse.v,
-        u=call.view(again.u), dv=call.view(dv), states=again.states, dstates=dstates, initial=initial, dfinal=dfinal,
+        u=call.view(again.u), dv=call.view(dv), ends=ends,
     )
-    dq, dk, dp, dg, dbeta = gradients(call, known, options.scale)
+    dq, dk, dp, dg, dbeta = gradients(call, known, options)
     return Inputs(
         q=gather(call, x.q, dq, normalised=options.normalise),
         k=gather(call, x.k, dk, normalised=options.normalise),

@@ -15,14 +15,14 @@ from fla_edu.ops.channel.chunks import find_chunk, launch_over_chunks, load_tile
 from fla_edu.ops.common.gates import decay_mask, in_base_two, power, weights
 from fla_edu.ops.common.l2norm import normalised
 from fla_edu.ops.common.pieces import VARYING, Piece
-from fla_edu.ops.common.products import product
-from fla_edu.ops.common.tiles import View, fetch_tokens, head_of, load_rows, load_tokens, store_rows
+from fla_edu.ops.common.tiles import Head, Rows, View, fetch_tokens, head_of, load_rows, load_tokens, store_rows
 from fla_edu.ops.common.workarounds import plus
 from fla_edu.ops.common.wy import invert, solve
 from fla_edu.ops.delta.forward import OF_THE_OUTPUT, OF_THE_UPDATE, Prepared, load_weights, weights_at
 from fla_edu.ops.delta.records import Saved
 from fla_edu.ops.dplr.comba.records import Inputs, Options
 from fla_edu.ops.dplr.comba.settings import call_for
+from fla_edu.ops.dplr.units import product
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.scan import Job, keep, scan
@@ -85,18 +85,24 @@ def comba_prepare_kernel(
 
 
 @triton.jit
+def load_keys(x: Head, rows: Rows, prepared: Prepared, plan: Plan) -> tl.tensor:
+    """In the dtype of the scores. But float16 has the digits of TF32, and `units.product` sees to its range."""
+    tile = load_rows(x, rows, tl.arange(0, plan.BK), plan.K)
+    return tile if tile.dtype == tl.float16 and plan.PRECISION == "tf32" else tile.to(prepared.scores.dtype.element_ty)
+
+
+@triton.jit
 def forward_loop(
     job: Job, stateT: tl.tensor, piece: Piece, head: tl.tensor, values: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     H: tl.tensor, plan: Plan,
 ) -> tl.tensor:
     """Carry the rows `values` of `stateT` through a piece."""
-    WORKING: tl.constexpr = job.inputs.prepared.scores.dtype.element_ty
-    keys, prepared = tl.arange(0, plan.BK), job.inputs.prepared
+    prepared = job.inputs.prepared
     first, last = chunks_of(piece, plan)
     for n in range(first, last):
         rows, index = chunk_rows(piece, n, plan), (first_slot(piece, cu_seqlens, T, plan.CHUNK) + n) * H + head
-        p = load_rows(head_of(job.inputs.p, piece.batch, head), rows, keys, plan.K).to(WORKING)  # [CHUNK, BK]
-        k = load_rows(head_of(job.inputs.k, piece.batch, head), rows, keys, plan.K).to(WORKING)
+        p = load_keys(head_of(job.inputs.p, piece.batch, head), rows, prepared, plan)  # [CHUNK, BK]
+        k = load_keys(head_of(job.inputs.k, piece.batch, head), rows, prepared, plan)
         vT = tl.trans(load_rows(head_of(job.inputs.v, piece.batch, head), rows, values, plan.V))  # [BV, CHUNK]
         inverse = tl.load(square(prepared.inverses, index, plan))
         across = tl.load(prepared.across + index)
@@ -112,7 +118,7 @@ def forward_loop(
         # 4. Read the state and attend inside the chunk; decay the state and write the chunk into it.
         reading, writing = load_weights(prepared, index, OF_THE_OUTPUT, plan)
         if job.o is not None:
-            q = load_rows(head_of(job.inputs.q, piece.batch, head), rows, keys, plan.K).to(WORKING)
+            q = load_keys(head_of(job.inputs.q, piece.batch, head), rows, prepared, plan)
             scoresT = tl.trans(tl.load(square(prepared.scores, index, plan)))
             oT = product(uT, scoresT, reading * product(stateT, tl.trans(q), None, plan.PRECISION), plan.PRECISION)
             store_rows(head_of(job.o, piece.batch, head), rows, values, plan.V, tl.trans(oT))

@@ -30,7 +30,7 @@ from fla_edu.ops.dplr import records as dplr
 from fla_edu.ops.dplr.backward import backward as dplr_backward
 from fla_edu.ops.dplr.forward import forward as dplr_forward
 from fla_edu.ops.dplr.gdn2.records import Inputs, Options
-from fla_edu.ops.dplr.settings import call_for
+from fla_edu.ops.dplr.settings import call_with
 from fla_edu.ops.engine.call import Call, Plan, Tiles
 from fla_edu.ops.engine.gather import gather
 from fla_edu.runtime.launch import constant, launch
@@ -100,10 +100,11 @@ def gdn2_rewrite_kernel(
 
 @triton.jit(do_not_specialize=VARYING)
 def gdn2_rewrite_backward_kernel(
-    x: OwnInputs, d: AsDplr, dg_out: View, db_out: View, dw_out: View, dparameters: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: Plan,
+    x: OwnInputs, d: AsDplr, dq_out: View, dk_out: View, dv_out: View, dg_out: View, db_out: View, dw_out: View,
+    dparameters: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
+    plan: Plan,
 ) -> None:
-    """The chain rule, on the same grid. `dq`, `dk` and `dv` take the places of DPLR's. Lesson 21."""
+    """The chain rule, from DPLR's gradients `d`. The grid is (piece, head), as for the rewriting. Lesson 21."""
     at = find_chunk(tl.program_id(0), cu_seqlens, T, N, segments, H, plan)
     keys, values = tl.arange(0, plan.BK), tl.arange(0, plan.BV)
     q, k, b = load_tile(x.q, at, keys, plan.K), load_tile(x.k, at, keys, plan.K), load_tile(x.b, at, keys, plan.K)
@@ -112,7 +113,6 @@ def gdn2_rewrite_backward_kernel(
     da, db, dg = load_tile(d.a, at, keys, plan.K), load_tile(d.b, at, keys, plan.K), load_tile(d.g, at, keys, plan.K)
     pointers, inside = tile_at(x.g.given, at, keys, plan.K)
     given = tl.load(pointers, inside, other=0.0)
-    tl.debug_barrier()  # in a narrow tile several threads read one entry, and one of them will overwrite it
 
     q, q_factor = with_norm(q, x.NORMALISE)
     k, k_factor = with_norm(k, x.NORMALISE)
@@ -120,12 +120,16 @@ def gdn2_rewrite_backward_kernel(
     dg = dg.to(tl.float32) + dbk * b * k
     if x.g.RAW:
         dg = activated_backward(x.g, given, dg, inside, at.head, keys, plan.K, dparameters, at.number)
-    store_tile(d.q, at, keys, plan.K, norm_backward(q, q_factor, dq, x.NORMALISE))
-    store_tile(d.k, at, keys, plan.K, norm_backward(k, k_factor, dbk * b + dk + db, x.NORMALISE))
-    store_tile(d.v, at, values, plan.V, dv.to(tl.float32) * w)
+    store_tile(dq_out, at, keys, plan.K, norm_backward(q, q_factor, dq, x.NORMALISE))
+    store_tile(dk_out, at, keys, plan.K, norm_backward(k, k_factor, dbk * b + dk + db, x.NORMALISE))
+    store_tile(dv_out, at, values, plan.V, dv.to(tl.float32) * w)
     store_tile(dg_out, at, keys, plan.K, dg)
     store_tile(db_out, at, keys, plan.K, dbk * k)
     store_tile(dw_out, at, values, plan.V, dv.to(tl.float32) * v)
+
+
+def call_for(x: Inputs, precision: str) -> Call:
+    return call_with(x.k, x.v, x.cu_seqlens, precision, alike=True)
 
 
 def _division(call: Call) -> tuple[Layout, Plan]:
@@ -145,12 +149,11 @@ def _as_dplr(call: Call, x: dplr.Inputs) -> AsDplr:
 
 
 def rewrite(call: Call, x: Inputs, options: Options) -> tuple[dplr.Inputs, dplr.Options]:
-    """`a` is never float16: its gradient, which has its dtype, is as large as the state."""
     (pieces, plan), H, K = _division(call), call.H, call.K
     k = call.per_token(x.k.dtype, H, K)
     found = dplr.Inputs(
         q=call.per_token(x.q.dtype, H, K), k=k, v=call.per_token(x.v.dtype, H, call.V),
-        a=call.per_token(call.working_dtype, H, K), b=k,
+        a=call.per_token(x.k.dtype, H, K), b=k,
         g=x.g if options.g_form == "given" else call.per_token(torch.float32, H, K), initial=x.initial,
         cu_seqlens=x.cu_seqlens,
     )
@@ -167,16 +170,17 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
 @replayed
 def backward(x: Inputs, options: Options, saved: dplr.Saved, upstream: Upstream, mode: Mode) -> Inputs:
     call = call_for(x, mode.precision)
-    d = dplr_backward(*rewrite(call, x, options), saved, upstream, mode)
+    d = dplr_backward(*rewrite(call, x, options), saved, upstream, mode, True)
     (pieces, plan), own = _division(call), _own_inputs(call, x, options)
-    dg, db, dw = (call.per_token(like.dtype, *like.shape[2:]) for like in (x.g, x.b, x.w))
+    dq, dk = (call.per_token(x.q.dtype if own.q.group == 1 else d.q.dtype, call.H, call.K) for _ in range(2))
+    dv, dg, db, dw = (call.per_token(like.dtype, *like.shape[2:]) for like in (x.v, x.g, x.b, x.w))
     dparameters = new_dparameters(own.g, pieces.slots, call.H, call.K)
     launch(
-        gdn2_rewrite_backward_kernel, pieces.slots * call.H, call.device, own, _as_dplr(call, d), call.view(dg),
-        call.view(db), call.view(dw), dparameters, *pieces.row, call.H, plan,
+        gdn2_rewrite_backward_kernel, pieces.slots * call.H, call.device, own, _as_dplr(call, d),
+        *map(call.view, (dq, dk, dv, dg, db, dw)), dparameters, *pieces.row, call.H, plan,
     )
     dA_log, ddt_bias = parameter_gradients(dparameters, x.A_log, x.dt_bias)
     return Inputs(
-        q=gather(call, x.q, d.q), k=gather(call, x.k, d.k), v=d.v, g=dg, b=db, w=dw, A_log=dA_log, dt_bias=ddt_bias,
+        q=gather(call, x.q, dq), k=gather(call, x.k, dk), v=dv, g=dg, b=db, w=dw, A_log=dA_log, dt_bias=ddt_bias,
         initial=d.initial, cu_seqlens=None,
     )
