@@ -17,9 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # These run the kernels of another row of the catalogue, with other fixed arguments or flags. Without a GPU,
 # `make test` gives them the basic cases. The first get the rest in `make test-full`, and the others only on a GPU.
-LATER = {"retention", "retention_parallel", "lightning_causal", "based_sums", "oja_l2_decode"}
+LATER = {"retention", "retention_parallel", "lightning_causal", "based_sums", "oja_l2_decode", "gdn2", "comba"}
 ALIKE = LATER | {"linear", "lightning", "based_fused", "delta", "gated_delta_l2", "gla", "kda", "kda_l2", "oja"}
-ALIKE |= {"gdn2", "comba"}
 ALIKE |= {"path_ungated"} | {f"{name}_decode" for name in (*ALIKE, "gamma_gla", "linear_normalised", "dplr")}
 # Raw gates change only how a kernel loads its gates. One row of each family gets the tests that bear on that.
 RAW = {"gated_delta_raw", "gated_delta_raw_decode", "kda_raw", "kda_raw_decode"}

@@ -11,6 +11,7 @@ from fla_edu.ops.channel import settings as channel
 from fla_edu.ops.decay import settings as decay
 from fla_edu.ops.delta import settings as delta
 from fla_edu.ops.dplr import settings as dplr
+from fla_edu.ops.dplr.comba import settings as comba
 from fla_edu.ops.path import settings as path
 from fla_edu.runtime import hardware
 
@@ -62,6 +63,7 @@ ENTRIES = {
     "kda": functools.partial(of_rules, functools.partial(channel.choose, erases=True), False),
     "oja": functools.partial(of_rules, functools.partial(channel.choose, erases=True), True),
     "dplr": functools.partial(of_rules, dplr.choose, False),
+    "comba": functools.partial(of_rules, comba.choose, False),
     "path": of_path,
 }
 

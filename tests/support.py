@@ -43,7 +43,7 @@ def operators(wanted=lambda op: True):
 def has_own_kernels(op):
     """One operator for each set of kernels. Those with extra inputs stand for those with fixed ones."""
     if op.variant in variants.REWRITTEN:
-        return False
+        return not op.decodes
     return bool(op.extras) or op.bare or op.name in ("based", "based_decode", "based_parallel")
 
 

@@ -86,7 +86,7 @@ def compile_and_check(architecture, names, shape, dtype, fused=False):
 
 NAMES = ["retention", "simple_gla", "simple_gla_decode", "retention_parallel", "lightning_noncausal"]
 SLOW_TO_COMPILE = ["based", "based_decode", "linear_normalised", "gated_delta_l2", "gated_delta_l2_decode"]
-SLOW_TO_COMPILE += ["oja_l2", "oja_l2_decode", "dplr", "dplr_decode", "path"]
+SLOW_TO_COMPILE += ["oja_l2", "oja_l2_decode", "dplr", "dplr_decode", "gdn2", "comba", "path"]
 
 
 # Each target takes minutes, so the two Tritons of `make test-full` share them out. Both compile Hopper's bfloat16.

@@ -1,8 +1,10 @@
 """What is particular to DPLR and to the rules that are rewritten as other operators' calls."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support import DEVICE, SMALL, assert_close, backends, check, draw, running_on
+from support import DEVICE, SMALL, assert_close, assert_within, backends, check, draw, running_on
 
 from fla_edu import ops
 from fla_edu.contract import compare, definitions, inputs
@@ -35,6 +37,56 @@ def test_a_and_b_may_share_their_size_in_any_way(dtype):
     check(DPLR, x | {"a": x["a"].float() * 2**20, "b": x["b"].float() * 2**-20}, "triton")
 
 
+@pytest.mark.parametrize(("state", "upstream", "first_gate"), [(2e6, 1e-3, 0), (1e7, 1, -14), (1e-3, 1e3, 0)])
+def test_float16_tiles_have_units(state, upstream, first_gate):
+    """States far out of range, and one that is read only after a steep decay, which is itself rounded to float16."""
+    x = draw(DPLR, SMALL._replace(T=35, H=1), torch.float16)
+    x["S"] *= state
+    x["gk"][:, 0] += first_gate
+    x["q"] /= 1 if first_gate else 1024
+    x["a"][:, 0] *= not first_gate
+    weights = {"o": (upstream * compare.weights_for({"o": x["v"]})["o"]).half()}
+    with running_on("triton") as launches:
+        got = compare.with_gradients(lambda x: DPLR(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(DPLR, x), compare.leaves(x, torch.float64), weights)
+    assert {given[1].readers.dtype for name, _, given in launches if name == "dplr_prepare_kernel"} == {torch.float16}
+    in_range = [name for name in want if want[name].abs().max() < torch.finfo(got[name].dtype).max]
+    assert len(in_range) >= len(want) - 1
+    assert_within({name: compare.error(got[name], want[name]) for name in in_range}, 8e-3 if first_gate else 2e-3)
+
+
+@pytest.mark.parametrize("name", ["gdn2", "comba"])
+def test_own_kernels_with_resets_shared_heads_and_padding(name):
+    op, shape = OPERATORS[name], SMALL._replace(T=72, H=1, group=2, offsets=(0, 3, 70))
+    x = draw(op, shape, torch.float32)
+    x["g"][:, [3, 31, 32, 63, 64]], x["g"][:, 40:50] = -torch.inf, -30
+    assert op.kernel in check(op, x, "triton", **shape.cu_seqlens(DEVICE))
+
+
+@pytest.mark.parametrize("name", ["gdn2", "comba"])
+def test_own_kernels_leave_other_options_to_dplr(name):
+    op = OPERATORS[name]
+    x = draw(op, SMALL._replace(T=5, H=1, V=8), torch.float32)
+    want = op(x, backend="torch")
+    for option, kernel in ("state_v_first", op.kernel), ("batch_invariant", DPLR.kernel):
+        as_asked = (lambda state: state.mT) if option == "state_v_first" else (lambda state: state)
+        with running_on("triton") as launches:
+            got = op(x | {"S": as_asked(x["S"])}, backend="triton", **{option: True})
+        assert {op.kernel, kernel} & {ran for ran, *_ in launches} == {kernel}
+        assert_close(got | {"final_S": as_asked(got["final_S"])}, want, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "normalised"), [("comba", True), ("gdn2", False)])
+def test_own_kernels_with_the_other_choice_of_norms(name, normalised):
+    op = replace(OPERATORS[name], fixed={"use_qk_l2norm_in_kernel": normalised})
+    x = draw(op, SMALL._replace(T=9, H=1, group=2), torch.float32)
+    x["k"] /= 1 if normalised else 8
+    with running_on("triton") as launches:
+        got = compare.with_gradients(lambda x: op(x, backend="triton"), x)
+    assert op.kernel in {ran for ran, *_ in launches}
+    assert_close(got, compare.with_gradients(lambda x: op(x, backend="torch"), x), 1e-4)
+
+
 def test_rwkv7_is_dplr_by_other_names():
     x = draw(DPLR, SMALL._replace(T=3), state=False)
     want, renamed = ops.chunk_dplr_delta_rule(**x, scale=1.0)[0], [x[name] for name in ("q", "gk", "k", "v", "a", "b")]
@@ -51,14 +103,20 @@ def test_comba_decodes_only_by_keyword():
         ops.fused_recurrent_comba(*draw(OPERATORS["comba_decode"], state=False).values())
 
 
-def test_gdn2_takes_a_raw_gate():
+@pytest.mark.parametrize(
+    ("backend", "dtype", "bound"),
+    [("torch", torch.float64, None), ("triton", torch.float32, None), ("triton", torch.bfloat16, -5.0)], ids=str,
+)
+def test_gdn2_takes_a_raw_gate(backend, dtype, bound):
     op = OPERATORS["gdn2"]
-    x = draw(op, SMALL._replace(T=9), torch.float64)
+    x = draw(op, SMALL._replace(T=9), dtype)
     x |= {"g": torch.randn_like(x["g"]), "A_log": x["g"][0, 0, :, 0], "dt_bias": x["g"][0, 1].flatten() - 3}
-    rule = definitions.raw(op.definition)
-    want = compare.with_gradients(lambda x: rule(x | {"beta": x["g"]}, 0.5), x)
-    got = compare.with_gradients(lambda x: op(x, scale=0.5, use_gate_in_kernel=True, backend="torch"), x)
-    assert_close(got, want, 1e-10)
+    rule, options = definitions.raw(op.definition, bound), {"use_gate_in_kernel": True, "lower_bound": bound}
+    weights = compare.weights_for({"o": x["v"], "final_S": x["S"]})
+    want = compare.with_gradients(lambda x: rule(x | {"beta": x["g"]}, 0.5), compare.leaves(x, torch.float64), weights)
+    with running_on(backend):
+        got = compare.with_gradients(lambda x: op(x, scale=0.5, backend=backend, **options), x, weights)
+    assert_close(got, want, TOLERANCE[dtype])
 
 
 def product_inputs(n, dtype, offsets=None):

@@ -14,7 +14,7 @@ from fla_edu.ops.dplr.prepare import prepare
 from fla_edu.ops.dplr.records import Inputs, Options, Saved
 from fla_edu.ops.dplr.settings import call_for
 from fla_edu.ops.dplr.tokens import tokens
-from fla_edu.ops.dplr.units import OF_DSTATE, OF_DU, OF_READERS, in_units, product, unit_at
+from fla_edu.ops.dplr.units import OF_B, OF_DSTATE, OF_DU, OF_GUESSERS, OF_K, OF_READERS, in_units, product, unit_at
 from fla_edu.ops.engine.call import Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.gather import gather
@@ -41,13 +41,13 @@ def reverse_loop(
         # 5, 6. A `u` reaches the loss through the leaving state and the outputs, and through the later ones.
         b_writers = tl.load(decayed(prepared.b_writers, index, keys, plan.BK, plan))  # [CHUNK, BK]
         duT = dot(doT, tl.load(square(prepared.qb, index, plan)), None, plan.PRECISION)
-        duT = product(dstateT, tl.trans(b_writers), duT, plan.PRECISION)
+        duT = product(dstateT, tl.trans(b_writers), duT, plan.PRECISION, unit_at(prepared.units, index, OF_B))
         duT = solve(duT, tl.load(square(prepared.inverses, index, plan)))
 
         # 5, 7. A value does so in the same three ways; and both readers read the entering state.
         if job.o is not None:
             k_writers = tl.load(decayed(prepared.k_writers, index, keys, plan.BK, plan))
-            dvT = product(dstateT, tl.trans(k_writers), None, plan.PRECISION)
+            dvT = product(dstateT, tl.trans(k_writers), None, plan.PRECISION, unit_at(prepared.units, index, OF_K))
             dvT = dot(doT, tl.load(square(prepared.qk, index, plan)), dvT, plan.PRECISION)
             dvT = product(duT, tl.load(square(prepared.ak, index, plan)), dvT, plan.PRECISION)
             store_rows(head_of(job.o, piece.batch, head), rows, values, plan.V, tl.trans(dvT))
@@ -56,7 +56,8 @@ def reverse_loop(
         dstateT *= tl.load(prepared.across + index * plan.BK + keys)[None, :]
         readers = tl.load(decayed(prepared.readers, index, keys, plan.BK, plan))
         dstateT = product(doT, readers, dstateT, plan.PRECISION, unit_at(prepared.units, index, OF_READERS))
-        dstateT = product(duT, tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan)), dstateT, plan.PRECISION)
+        guessers = tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan))
+        dstateT = product(duT, guessers, dstateT, plan.PRECISION, unit_at(prepared.units, index, OF_GUESSERS))
     return dstateT
 
 

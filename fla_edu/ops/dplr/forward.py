@@ -24,7 +24,7 @@ from fla_edu.ops.dplr.prepare import Prepared, prepare
 from fla_edu.ops.dplr.records import Inputs, Options, Saved
 from fla_edu.ops.dplr.settings import call_for
 from fla_edu.ops.dplr.tokens import tokens
-from fla_edu.ops.dplr.units import OF_READERS, OF_STATE, OF_U, in_units, product, unit_at
+from fla_edu.ops.dplr.units import OF_B, OF_GUESSERS, OF_K, OF_READERS, OF_STATE, OF_U, in_units, product, unit_at
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.scan import Job, keep, scan
@@ -45,7 +45,7 @@ def forward_loop(
     job: Job, stateT: tl.tensor, piece: Piece, head: tl.tensor, values: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, H: tl.tensor, plan: Plan,
 ) -> tl.tensor:
-    """Carry the rows `values` of `stateT` through a piece."""
+    """Carry the rows `values` of `stateT` through a piece. Only float16 tiles have units: see `units.py`."""
     keys, prepared = tl.arange(0, plan.BK), job.inputs.prepared
     first, last = chunks_of(piece, plan)
     for n in range(first, last):
@@ -54,9 +54,9 @@ def forward_loop(
         keep(job, in_units(stateT, job, index, OF_STATE), piece, rows, head, values, cu_seqlens, T, H, plan)
 
         # 3. What each `a` reads.
-        guessers = tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan))  # [CHUNK, BK]
+        guessersT = tl.trans(tl.load(decayed(prepared.guessers, index, keys, plan.BK, plan)))  # [BK, CHUNK]
         aloneT = dot(vT, tl.trans(tl.load(square(prepared.ak, index, plan))), None, plan.PRECISION)
-        aloneT = product(stateT, tl.trans(guessers), aloneT, plan.PRECISION)
+        aloneT = product(stateT, guessersT, aloneT, plan.PRECISION, unit_at(prepared.units, index, OF_GUESSERS))
         uT = solve(aloneT, tl.trans(tl.load(square(prepared.inverses, index, plan))))
         if job.u is not None:
             u = tl.trans(in_units(uT, job, index, OF_U))
@@ -70,8 +70,10 @@ def forward_loop(
             oT = product(uT, tl.trans(tl.load(square(prepared.qb, index, plan))), oT, plan.PRECISION)
             store_rows(head_of(job.o, piece.batch, head), rows, values, plan.V, tl.trans(oT))
         stateT *= tl.load(prepared.across + index * plan.BK + keys)[None, :]
-        stateT = dot(vT, tl.load(decayed(prepared.k_writers, index, keys, plan.BK, plan)), stateT, plan.PRECISION)
-        stateT = product(uT, tl.load(decayed(prepared.b_writers, index, keys, plan.BK, plan)), stateT, plan.PRECISION)
+        k_writers = tl.load(decayed(prepared.k_writers, index, keys, plan.BK, plan))
+        stateT = product(vT, k_writers, stateT, plan.PRECISION, unit_at(prepared.units, index, OF_K))
+        b_writers = tl.load(decayed(prepared.b_writers, index, keys, plan.BK, plan))
+        stateT = product(uT, b_writers, stateT, plan.PRECISION, unit_at(prepared.units, index, OF_B))
     return stateT
 
 

@@ -10,7 +10,6 @@ from the same rounded tiles that the products took, so the rounding cancels too.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,7 +25,7 @@ from fla_edu.ops.common.tiles import Buffer, Constant, View, peel
 from fla_edu.ops.dplr.stacked import folded, is_first_a, is_upper, load_stacked, pairs, stacked, store_stacked, twice
 from fla_edu.ops.dplr.tokens import Tokens
 from fla_edu.ops.dplr.units import OF_DSTATE, OF_DU, OF_STATE, OF_U, dot_of_halves, unit_at
-from fla_edu.ops.engine.call import Call, Plan
+from fla_edu.ops.engine.call import Call, Plan, working_dtype
 from fla_edu.ops.engine.states import load_state
 
 
@@ -135,9 +134,10 @@ def dplr_gradients_kernel(
 
 def gradients(call: Call, x: Tokens, known: Known, scale: float, unfinished: bool) -> list[Tensor]:
     """`dq`, `dk`, `da`, `db` and `dg`, all with the heads of `v`. What is still to be added to is never float16."""
-    wide = torch.float32 if call.working_dtype == torch.float16 else call.working_dtype
+    wide = working_dtype(call.like.dtype, call.K)
     dtypes = [wide if unfinished or keys.group > 1 else keys.data.dtype for keys in (x.q, x.k, x.a, x.b)]
     found = [call.per_token(dtype, call.H, call.K) for dtype in (*dtypes, x.g.given.data.dtype)]
     tiles = call.settings.gradients
-    launch_over_chunks(call, dplr_gradients_kernel, tiles, cdiv(call.K, tiles.BK), x, known, *map(call.view, found), scale)
+    shares = cdiv(call.K, tiles.BK)
+    launch_over_chunks(call, dplr_gradients_kernel, tiles, shares, x, known, *map(call.view, found), scale)
     return found

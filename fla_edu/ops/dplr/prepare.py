@@ -12,11 +12,11 @@ from fla_edu.ops.channel.levels import REACH, factors, load_gates, sums, top_lev
 from fla_edu.ops.channel.tables import FROM_START, TO_END, UNIT
 from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.products import dot, product, rounded
-from fla_edu.ops.common.tiles import Buffer, load_row
+from fla_edu.ops.common.tiles import Buffer, View
 from fla_edu.ops.common.wy import invert
 from fla_edu.ops.dplr.stacked import is_first_a, is_upper, load_stacked, pairs, spans, stacked, store_decayed
 from fla_edu.ops.dplr.tokens import Tokens
-from fla_edu.ops.dplr.units import OF_READERS, UNITS
+from fla_edu.ops.dplr.units import OF_K, OF_READERS, UNITS, unit_for
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.chunks import square
 
@@ -39,11 +39,21 @@ class Prepared(NamedTuple):
 
 
 @triton.jit
-def first_decay(x: Tokens, at: Chunk, plan: Plan) -> tl.tensor:
-    """A bound on `from_start`. The other three tiles each have a token that is not decayed, but the readers do not."""
-    keys = tl.arange(0, x.WIDTH)
-    g = tl.where(keys < plan.K, load_row(x.g.given, at.batch, at.head, at.rows.start, keys, keys < plan.K), -60.0)
-    return tl.exp(tl.clamp(tl.max(g) + 1, -60.0, 0.0))
+def into_units(
+    upper: View, lower: View, scales: tl.tensor, at: Chunk, units: tl.tensor, FIRST: tl.constexpr, plan: Plan
+) -> tl.tensor:
+    """A column of `scales` for a stacked tile's rows, divided by the two halves' units if there are any to store."""
+    if units is not None:
+        largest = tl.zeros((2 * plan.CHUNK, 1), tl.float32)
+        for first in tl.static_range(0, plan.K, 128):
+            tile = load_stacked(upper, lower, at, first + tl.arange(0, 128), plan.K, plan)
+            largest = tl.maximum(largest, tl.max(tl.abs(tile), 1, keep_dims=True) * tl.abs(scales))
+        up = is_upper(plan)[:, None]
+        above, below = unit_for(tl.max(tl.where(up, largest, 0.0))), unit_for(tl.max(tl.where(up, 0.0, largest)))
+        tl.store(units + UNITS * at.number + FIRST, above)
+        tl.store(units + UNITS * at.number + FIRST + 1, below)
+        scales = scales / tl.where(up, above, below)
+    return scales
 
 
 @triton.jit
@@ -66,10 +76,9 @@ def dplr_prepare_kernel(
         reads, writes, index = stacked(at, plan, True), stacked(at, plan, False), at.number
         t, is_q, is_first = writes.rows.t, is_upper(plan)[:, None], is_first_a(plan)[:, None]
         like, finest = tl.zeros((1,), prepared.qk.dtype.element_ty), tl.full((), top_level(plan), tl.int32)
-        for_q, scores = scale, tl.zeros((2 * plan.CHUNK, 2 * plan.CHUNK), tl.float32)
-        if prepared.units is not None:
-            for_q = 1 / first_decay(x, at, plan)
-            tl.store(prepared.units + UNITS * index + OF_READERS, scale / for_q)
+        scales, scores = tl.where(is_q, scale, 1.0), tl.zeros((2 * plan.CHUNK, 2 * plan.CHUNK), tl.float32)
+        reading = into_units(x.q, x.a, scales, reads, prepared.units, OF_READERS, plan)
+        writing = into_units(x.k, x.b, tl.full(scales.shape, 1.0, tl.float32), writes, prepared.units, OF_K, plan)
         for first in tl.range(0, x.WIDTH, plan.BK, disable_licm=True):
             keys = first + tl.arange(0, plan.BK)
             readers = load_stacked(x.q, x.a, reads, keys, plan.K, plan)  # [2 * CHUNK, BK]
@@ -78,15 +87,15 @@ def dplr_prepare_kernel(
                 tl.store(decayed(prepared.gates, index, keys, x.WIDTH, plan), g)
 
             # 1. Decays. They go into the readers and the writers, so that the scans need know nothing of them.
-            from_start = tl.exp2(sums(spans(FROM_START, x.tables, plan), g))
-            from_start = tl.where(is_first, 1.0, tl.where(is_q, for_q, 1.0) * from_start)
+            from_start = reading * tl.where(is_first, 1.0, tl.exp2(sums(spans(FROM_START, x.tables, plan), g)))
             store_decayed(prepared.readers, prepared.guessers, reads, keys, x.WIDTH, readers * from_start, plan)
-            to_end = tl.exp2(sums(spans(TO_END, x.tables, plan), g))
+            to_end = writing * tl.exp2(sums(spans(TO_END, x.tables, plan), g))
             store_decayed(prepared.k_writers, prepared.b_writers, writes, keys, x.WIDTH, writers * to_end, plan)
             tl.store(prepared.across + index * x.WIDTH + keys, tl.exp2(tl.sum(g.to(tl.float32), 0) / UNIT))
 
             # 1. The scores: a token's own, which cross no gate; then the levels, down to one that can take the rest.
-            own = dot(as_operand(readers, like, plan), tl.trans(as_operand(writers, like, plan)), scores, plan.PRECISION)
+            writersT = tl.trans(as_operand(writers, like, plan))
+            own = dot(as_operand(readers, like, plan), writersT, scores, plan.PRECISION)
             scores = tl.where(t[:, None] == t[None, :], own, scores)
             level, done = tl.full((), top_level(plan) + 1, tl.int32), tl.full((), False, tl.int1)
             while ~done:
@@ -101,7 +110,7 @@ def dplr_prepare_kernel(
 
         # The four quarters go their own ways, with the rows of `a` back in their places.
         tl.store(prepared.finest + index, finest)
-        scores, is_k = tl.where(is_first, 0.0, tl.where(is_q, scale, 1.0) * scores), is_upper(plan)[None, :]
+        scores, is_k = tl.where(is_first, 0.0, scales * scores), is_upper(plan)[None, :]
         offsets = index * (plan.CHUNK * plan.CHUNK) + (reads.rows.t[:, None] * plan.CHUNK + t[None, :])
         quarters = tl.where(is_q, tl.where(is_k, prepared.qk, prepared.qb), prepared.ak)
         tl.store(quarters + offsets, rounded(scores, like, plan.PRECISION), is_q | is_k)

@@ -1,30 +1,27 @@
 """Launch settings. Hopper's for 16 bits were timed on an H100, and the others follow the compiler's reports."""
 
 import torch
-from torch import Tensor
 
 from fla_edu.ops.common.sizes import tile_for
+from fla_edu.ops.dplr.gdn2 import records as gdn2
 from fla_edu.ops.dplr.records import Inputs
 from fla_edu.ops.engine.call import Call, Settings, Tiles, working_dtype
 from fla_edu.runtime import hardware
 from fla_edu.runtime.hardware import Card
 
 
-def tiles_dtype(card: Card, dtype: torch.dtype, K: int, V: int, alike: bool) -> torch.dtype:
-    """The engine's `working_dtype`, or float16 with the units of `units.py`.
-
-    Those need one program to hold a whole state, and `a` and `b` to be `alike`: float16, as the other keys are.
-    """
-    has_units = dtype == torch.float16 and alike and card.is_hopper and K >= 32 and V <= 128
+def tiles_dtype(card: Card, dtype: torch.dtype, K: int, V: int) -> torch.dtype:
+    """The engine's `working_dtype`; or float16 with `units.py`, which need one program to hold a state."""
+    has_units = dtype == torch.float16 and card.is_hopper and K >= 32 and V <= 128
     return torch.float16 if has_units else working_dtype(dtype, K)
 
 
-def choose(card: Card, dtype: torch.dtype, K: int, V: int, alike: bool = True) -> Settings:
+def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     """An interval is one chunk. Every `BK` must divide that of the scans, as prepared tiles are read without masks.
 
     A chunk has 32 tokens, so that a stacked tile has 64 rows. Longer ones would not fit the gradients' registers.
     """
-    if tiles_dtype(card, dtype, K, V, alike) == torch.float32:
+    if tiles_dtype(card, dtype, K, V) == torch.float32:
         BK, roomy = tile_for(K, 16, 256), card.is_hopper and dtype == torch.float16 and 32 < K <= 128
         BV = tile_for(V, 64, 128) if roomy else 16
         return Settings(
@@ -44,13 +41,9 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int, alike: bool = True) -
     )
 
 
-def call_with(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, precision: str, alike: bool) -> Call:
-    K, V, card = k.shape[3], v.shape[3], hardware.describe(v.device)
-    settings = choose(card, v.dtype, K, V, alike)
-    call = Call(like=v, K=K, V=V, cu_seqlens=cu_seqlens, card=card, settings=settings, precision=precision)
-    call.working_dtype = tiles_dtype(card, v.dtype, K, V, alike)
+def call_for(x: Inputs | gdn2.Inputs, precision: str) -> Call:
+    K, V, card = x.k.shape[3], x.v.shape[3], hardware.describe(x.v.device)
+    settings = choose(card, x.v.dtype, K, V)
+    call = Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)
+    call.working_dtype = tiles_dtype(card, x.v.dtype, K, V)
     return call
-
-
-def call_for(x: Inputs, precision: str) -> Call:
-    return call_with(x.k, x.v, x.cu_seqlens, precision, alike=x.a.dtype == x.b.dtype == x.k.dtype)

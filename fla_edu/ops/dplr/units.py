@@ -1,7 +1,7 @@
 """Products in float16, for states that may be far beyond its range.
 
-A computed tile is divided by its *unit*, a number that brings it into range, and the product is multiplied by it. The
-digits are those of TF32 tiles, in half the memory. For tiles of any other dtype, all this is the plain product.
+A computed tile is divided by its *unit*, a power of two that brings it into range, and the product is multiplied by it.
+The digits are those of TF32 tiles, in half the memory. For tiles of any other dtype, all this is the plain product.
 """
 
 import triton
@@ -11,21 +11,26 @@ from fla_edu.ops.common import products
 from fla_edu.ops.common.products import dot, float16_unit, halves
 from fla_edu.ops.engine.scan import Job
 
-UNITS = tl.constexpr(5)  # are stored for each chunk and head: one when it is prepared, and two by each scan
-OF_READERS, OF_STATE, OF_U, OF_DSTATE, OF_DU = map(tl.constexpr, range(UNITS))
+UNITS = tl.constexpr(8)  # are stored for each chunk and head: four when it is prepared, and two by each scan
+OF_READERS, OF_GUESSERS, OF_K, OF_B, OF_STATE, OF_U, OF_DSTATE, OF_DU = map(tl.constexpr, range(UNITS))
+
+
+@triton.jit
+def unit_for(largest: tl.tensor) -> tl.tensor:
+    return float16_unit(tl.maximum(largest, 1e-30))
 
 
 @triton.jit
 def product(
     x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, y_unit: tl.tensor = None
 ) -> tl.tensor:
-    """`total + x @ y`, for a `y` that came from memory. Beside a float16 one, each row of a float32 `x` has a unit."""
+    """`total + x @ y`, for a `y` that came from memory. If that is float16, each row of a float32 `x` has a unit."""
     if y.dtype != tl.float16:
         return products.product(x, y, total, PRECISION) if x.dtype == tl.float32 else dot(x, y, total, PRECISION)
     else:
         unit = 1.0 if y_unit is None else y_unit
         if x.dtype != tl.float16:
-            x_unit = float16_unit(tl.maximum(tl.max(tl.abs(x), 1), 1e-30))[:, None]
+            x_unit = unit_for(tl.max(tl.abs(x), 1))[:, None]
             x, unit = (x * (1 / x_unit)).to(tl.float16), unit * x_unit
         return unit * tl.dot(x, y) if total is None else total + unit * tl.dot(x, y)
 
@@ -34,7 +39,7 @@ def product(
 def in_units(x: tl.tensor, job: Job, index: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
     """`x` as a scan stores it. The gradients add over its rows, so all have one unit, which is stored too."""
     if job.states is not None and job.inputs.prepared.units is not None:
-        unit = float16_unit(tl.maximum(tl.max(tl.max(tl.abs(x), 1)), 1e-30))
+        unit = unit_for(tl.max(tl.max(tl.abs(x), 1)))
         tl.store(job.inputs.prepared.units + UNITS * index + WHICH, unit)
         x *= 1 / unit
     return x

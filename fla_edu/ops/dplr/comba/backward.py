@@ -68,7 +68,7 @@ def reverse_loop(
     return dstateT
 
 
-class Ends(NamedTuple):
+class Edges(NamedTuple):
     """The states at the ends of intervals and sequences. In `Known` itself they would need a constant: see `Job`."""
 
     states: Buffer  # [intervals, H, V, K]: S before each interval, transposed
@@ -80,7 +80,7 @@ class Ends(NamedTuple):
 class Known(NamedTuple):
     """What the gradients are made from, as one kernel argument."""
 
-    ends: Ends
+    edges: Edges
     q: View
     k: View
     p: View
@@ -147,8 +147,8 @@ def comba_gradients_kernel(
             q = load_rows(head_of(x.q, batch, head), rows, keys, plan.K)  # [INTERVAL, BK]
             k = load_rows(head_of(x.k, batch, head), rows, keys, plan.K)
             p = load_rows(head_of(x.p, batch, head), ahead, keys, plan.K)
-            stateT = load_state(x.ends.states, index, values, keys, plan.V, plan.K, False)  # [BV, BK]
-            dstateT = load_state(x.ends.dstates, index, values, keys, plan.V, plan.K, False)
+            stateT = load_state(x.edges.states, index, values, keys, plan.V, plan.K, False)  # [BV, BK]
+            dstateT = load_state(x.edges.dstates, index, values, keys, plan.V, plan.K, False)
 
             # 5. The query.
             dq = dot(do, stateT, None, plan.PRECISION) * (scale * from_start)[:, None]
@@ -178,9 +178,9 @@ def comba_gradients_kernel(
 
         # 8. The gates: the paths that leave; then, going back, add those that end and drop those that start.
         through = tl.sum(passing)
-        if x.ends.initial is not None and x.ends.dfinal is not None:
+        if x.edges.initial is not None and x.edges.dfinal is not None:
             if (interval.start == interval.sequence_start) & (interval.end == interval.sequence_end):
-                through = unrounded_passing(x.ends, interval.sequence * H + head, values, plan)
+                through = unrounded_passing(x.edges, interval.sequence * H + head, values, plan)
         dg = tl.where(g < FLOOR, 0.0, power(G_last) * through + tl.sum(leaving) + tl.cumsum(net, 0, reverse=True))
         tl.store(dg_out + start + t * (H * TILES), dg.to(dg_out.dtype.element_ty), t < rows.size)
 
@@ -221,10 +221,10 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     dv, dstates, dinitial = back.u, back.states, back.final  # in reverse, each result is the gradient's
 
     # 7, 8. The other gradients. Then add up their shares, and go back through the norms.
-    ends = Ends(states=again.states, dstates=dstates, initial=initial, dfinal=dfinal)
+    edges = Edges(states=again.states, dstates=dstates, initial=initial, dfinal=dfinal)
     known = Known(
         q=inputs.q, k=inputs.k, p=inputs.p, v=inputs.v, g=call.view(x.g), beta=call.view(x.beta), do=reverse.v,
-        u=call.view(again.u), dv=call.view(dv), ends=ends,
+        u=call.view(again.u), dv=call.view(dv), edges=edges,
     )
     dq, dk, dp, dg, dbeta = gradients(call, known, options)
     return Inputs(

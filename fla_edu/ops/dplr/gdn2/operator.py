@@ -23,7 +23,7 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
 
 def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     from fla_edu.ops.dplr.forward import empty_saved
-    from fla_edu.ops.dplr.gdn2.rewriting import call_for
+    from fla_edu.ops.dplr.settings import call_for
 
     final = empty_states(x.q, x.v, x.cu_seqlens) if options.want_final else None
     saved = empty_saved(call_for(x, mode.precision)) if mode.training else None

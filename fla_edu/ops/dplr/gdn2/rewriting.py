@@ -30,8 +30,8 @@ from fla_edu.ops.dplr import records as dplr
 from fla_edu.ops.dplr.backward import backward as dplr_backward
 from fla_edu.ops.dplr.forward import forward as dplr_forward
 from fla_edu.ops.dplr.gdn2.records import Inputs, Options
-from fla_edu.ops.dplr.settings import call_with
-from fla_edu.ops.engine.call import Call, Plan, Tiles
+from fla_edu.ops.dplr.settings import call_for
+from fla_edu.ops.engine.call import Call, Plan, Tiles, working_dtype
 from fla_edu.ops.engine.gather import gather
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Results, Upstream
@@ -128,10 +128,6 @@ def gdn2_rewrite_backward_kernel(
     store_tile(dw_out, at, values, plan.V, dv.to(tl.float32) * v)
 
 
-def call_for(x: Inputs, precision: str) -> Call:
-    return call_with(x.k, x.v, x.cu_seqlens, precision, alike=True)
-
-
 def _division(call: Call) -> tuple[Layout, Plan]:
     """To these kernels, a chunk is the few rows that a program owns."""
     tiles = Tiles(BK=tile_for(call.K, 16, 256), BV=tile_for(call.V, 16, 256), warps=4, stages=1)
@@ -149,11 +145,12 @@ def _as_dplr(call: Call, x: dplr.Inputs) -> AsDplr:
 
 
 def rewrite(call: Call, x: Inputs, options: Options) -> tuple[dplr.Inputs, dplr.Options]:
+    """`a` is never float16, in which a steep gate would take its digits."""
     (pieces, plan), H, K = _division(call), call.H, call.K
     k = call.per_token(x.k.dtype, H, K)
     found = dplr.Inputs(
         q=call.per_token(x.q.dtype, H, K), k=k, v=call.per_token(x.v.dtype, H, call.V),
-        a=call.per_token(x.k.dtype, H, K), b=k,
+        a=call.per_token(working_dtype(x.k.dtype, K), H, K), b=k,
         g=x.g if options.g_form == "given" else call.per_token(torch.float32, H, K), initial=x.initial,
         cu_seqlens=x.cu_seqlens,
     )
