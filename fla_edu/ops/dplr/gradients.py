@@ -46,15 +46,37 @@ class Known(NamedTuple):
 
 @triton.jit
 def operand(x: tl.tensor, known: Known, plan: Plan) -> tl.tensor:
-    """`x` as `mix` will see it."""
+    """`x` as `times` will see it."""
     like = tl.zeros((1,), known.states.dtype.element_ty)
     return x.to(tl.float32) if like.dtype == tl.float16 else rounded(x.to(tl.float32), like, plan.PRECISION)
 
 
 @triton.jit
-def mix(xT: tl.tensor, dscores: tl.tensor, total: tl.tensor, known: Known, plan: Plan) -> tl.tensor:
+def times(xT: tl.tensor, dscores: tl.tensor, total: tl.tensor, known: Known, plan: Plan) -> tl.tensor:
     """`total + xT @ dscores`. A level's factors span more than float16 does."""
+    xT = operand(xT, known, plan)
     return dot(xT, dscores, total, plan.PRECISION) if known.units is None else dot_of_halves(xT, dscores, total)
+
+
+@triton.jit
+def mix(
+    x: Tokens, known: Known, finest: tl.tensor, gT: tl.tensor, dscores: tl.tensor, oursT: tl.tensor, theirsT: tl.tensor,
+    doursT: tl.tensor, netT: tl.tensor, plan: Plan, REVERSE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`channel/naive.mix`. Add its paths to `netT`, and to the gradient of the readers; of the writers if `REVERSE`."""
+    for level in tl.range(finest, top_level(plan) + 1, disable_licm=True, num_stages=1):
+        here = tl.where(pairs(level, level == finest, plan), dscores, 0.0).to(dscores.dtype)
+        d = sums(gT, tl.trans(span_of(level, x.tables, plan)))
+        ours, theirs = factors(-d if REVERSE else d)
+        foundT = times(theirsT * twice(theirs), here if REVERSE else tl.trans(here), None, known, plan)
+        doursT += foundT * twice(ours)
+        flowT = folded(operand(oursT * twice(ours), known, plan) * foundT)
+        netT = netT - flowT if REVERSE else netT + flowT
+
+    # A token's own pairs cross no gate, and stay out of the flows.
+    t = tl.arange(0, 2 * plan.CHUNK) % plan.CHUNK
+    own = tl.where(t[:, None] == t[None, :], dscores, 0.0).to(dscores.dtype)
+    return times(theirsT, own if REVERSE else tl.trans(own), doursT, known, plan), netT
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -107,24 +129,10 @@ def dplr_gradients_kernel(
         crossing += tl.sum(leavingT, 1)
         netT = folded(tl.where(is_first[None, :], 0.0, readersT * dreadersT)) - leavingT
 
-        # 5, 7. `channel/naive.mix` in both directions, a level at a time.
-        for level in tl.range(finest, top_level(plan) + 1, disable_licm=True, num_stages=1):
-            here = tl.where(pairs(level, level == finest, plan), dscores, 0.0).to(dscores.dtype)
-            later, earlier = factors(sums(gT, tl.trans(span_of(level, x.tables, plan))))
-            laterT = operand(readersT * twice(later), known, plan)
-            earlierT = operand(writersT * twice(earlier), known, plan)
-            dlaterT = mix(earlierT, tl.trans(here), None, known, plan)
-            dreadersT += dlaterT * twice(later)
-            netT += folded(laterT * dlaterT)
-            dearlierT = mix(laterT, here, None, known, plan)
-            dwritersT += dearlierT * twice(earlier)
-            netT -= folded(earlierT * dearlierT)
-
-        # 5, 7. A token's own pairs cross no gate, and stay out of the flows.
-        own = tl.where(writes.rows.t[:, None] == writes.rows.t[None, :], dscores, 0.0).to(dscores.dtype)
-        dreadersT = mix(operand(writersT, known, plan), tl.trans(own), dreadersT, known, plan)
+        # 5, 7. The paths inside the chunk. One loop over the levels for both sides would spill.
+        dreadersT, netT = mix(x, known, finest, gT, dscores, readersT, writersT, dreadersT, netT, plan, False)
         store_stacked(dq, da, reads, keys, tl.trans(dreadersT), plan)
-        dwritersT = mix(operand(readersT, known, plan), own, dwritersT, known, plan)
+        dwritersT, netT = mix(x, known, finest, gT, dscores, writersT, readersT, dwritersT, netT, plan, True)
         store_stacked(dk, db, writes, keys, tl.trans(dwritersT), plan)
 
         # 8. The paths that cross the chunk's end; then, going back, add those that end and drop those that start.

@@ -23,12 +23,11 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     """
     if tiles_dtype(card, dtype, K, V) == torch.float32:
         BK, roomy = tile_for(K, 16, 256), card.is_hopper and dtype == torch.float16 and 32 < K <= 128
-        BV = tile_for(V, 64, 128) if roomy else 16
         return Settings(
             chunk=32,
             interval=32,
             prepare=Tiles(BK=min(BK, 32), BV=0, warps=4, stages=1),
-            scan=Tiles(BK=BK, BV=BV, warps=max(4, BV // 16), stages=2 if roomy else 1),
+            scan=Tiles(BK=BK, BV=128, warps=8, stages=2) if roomy else Tiles(BK=BK, BV=16, warps=4, stages=1),
             gradients=Tiles(BK=64 if roomy else min(BK, 32), BV=32, warps=4, stages=2 if roomy else 1),
         )
     BK, BV = tile_for(K, 64, 256), tile_for(V, 64, 128) if card.is_hopper else 32

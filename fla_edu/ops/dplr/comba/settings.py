@@ -12,9 +12,9 @@ from fla_edu.runtime.hardware import Card
 
 def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     settings = delta.choose(card, dtype, K, V)
-    if dtype == torch.float16 and card.is_hopper and K <= 128:  # its scans multiply float16 tiles
+    if dtype == torch.float16 and card.is_hopper and 32 <= K <= 128:  # its scans multiply float16 tiles
         BV = tile_for(V, 64, 128)
-        return settings._replace(scan=Tiles(BK=tile_for(K, 16, 128), BV=BV, warps=BV // 16, stages=3))
+        return settings._replace(scan=Tiles(BK=tile_for(K, 64, 128), BV=BV, warps=BV // 16, stages=3))
     stages = settings.scan.stages if max(K, V) <= 64 else max(1, settings.scan.stages - 1)
     return settings._replace(scan=settings.scan._replace(stages=stages))
 
