@@ -31,12 +31,13 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
             gradients=Tiles(BK=64 if roomy else min(BK, 32), BV=32, warps=4, stages=2 if roomy else 1),
         )
     BK, BV = tile_for(K, 64, 256), tile_for(V, 64, 128) if card.is_hopper else 32
+    stages = 3 if dtype == torch.bfloat16 else 2  # with three, the backward's scans take a third longer in float16
     return Settings(
         chunk=32,
         interval=32,
         prepare=Tiles(BK=64 if dtype == torch.bfloat16 else 32, BV=0, warps=4, stages=1),
-        scan=Tiles(BK=BK, BV=BV, warps=max(4, BV // 16), stages=3 if card.is_hopper and K <= 128 else 1),
-        gradients=Tiles(BK=64, BV=32, warps=4, stages=3),  # more prefetching leaves room for only one program
+        scan=Tiles(BK=BK, BV=BV, warps=max(4, BV // 16), stages=stages if card.is_hopper and K <= 128 else 1),
+        gradients=Tiles(BK=64, BV=32, warps=4, stages=3),
     )
 
 
