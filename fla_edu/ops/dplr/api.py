@@ -136,7 +136,7 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
         return Inputs(q=dq, k=dk, v=dv, a=da, b=db, g=dg, initial=dinitial, cu_seqlens=None)
     from fla_edu.ops.dplr.backward import backward
 
-    return backward(x, options, saved, upstream, mode)
+    return backward(x, options, saved, upstream, mode, False)
 
 
 def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
@@ -144,8 +144,9 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
     if not (mode.kernels and mode.training):
         return Results(o=o, final=final)
     from fla_edu.ops.dplr.forward import empty_saved
+    from fla_edu.ops.dplr.settings import call_for
 
-    return Results(o=o, final=final, saved=empty_saved(x, mode))
+    return Results(o=o, final=final, saved=empty_saved(call_for(x, mode.precision)))
 
 
 def _on_a_pool(x: Inputs, options: Options, slots: Slots) -> Tensor:
