@@ -11,6 +11,7 @@ from fla_edu.contract import compare, definitions, inputs
 from fla_edu.contract.catalogue import OPERATORS, TOLERANCE
 from fla_edu.ops.channel.naive import chunked
 from fla_edu.ops.dplr import naive
+from fla_edu.runtime import hardware
 
 DPLR = OPERATORS["dplr"]
 
@@ -53,6 +54,25 @@ def test_float16_tiles_have_units(state, upstream, first_gate):
     in_range = [name for name in want if want[name].abs().max() < torch.finfo(got[name].dtype).max]
     assert len(in_range) >= len(want) - 1
     assert_within({name: compare.error(got[name], want[name]) for name in in_range}, 8e-3 if first_gate else 2e-3)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [{}, {"q": 2**-8, "k": 2**-8, "p": 2**-8, "v": 512, "beta": 65536, "S": 1e5, "o": 2**-8}, {"v": 2**11, "o": 2**-9}],
+    ids=["usual", "states and updates", "values"],
+)
+def test_comba_has_a_unit_for_each_token_in_float16(factors):
+    """`dbeta` comes from `dv`, which must keep its digits where `beta` is 0. The second interval has two chunks."""
+    op = OPERATORS["comba"]
+    x = {name: t * factors.get(name, 1) for name, t in draw(op, SMALL._replace(T=170, H=1), torch.float16).items()}
+    x["beta"][:, ::3] = 0
+    weights = {"o": (factors.get("o", 1) * compare.weights_for({"o": x["v"]})["o"]).half()}
+    with running_on("triton") as launches:
+        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
+    known = next(given[0] for name, _, given in launches if name == "comba_gradients_kernel")
+    assert (known.u.data.dtype == torch.float16) == hardware.describe(torch.device(DEVICE)).is_hopper
+    assert_close(got, want, 2e-3)
 
 
 @pytest.mark.parametrize("name", ["gdn2", "comba"])

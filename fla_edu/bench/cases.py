@@ -155,8 +155,8 @@ VARIANTS = {
     "kda_l2": Subject(("train", "kimi"), ("chunk_kda",)),
     "oja": Subject((*MAIN, "half", *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
     "dplr": Subject(("train", "long", "half"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
-    "gdn2": Subject(("train",), ("gdn2.chunk_gdn2",), kernels_of="dplr"),
-    "comba": Subject(("train",), ("chunk_comba",), kernels_of="dplr"),
+    "gdn2": Subject(("train", "half"), ("gdn2.chunk_gdn2",)),
+    "comba": Subject(("train", "half"), ("chunk_comba",)),
     "path": Subject(
         (*MAIN, "half", "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True
     ),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla_edu.ops.common.gates import FLOOR, decay_mask, in_base_two, power, weights
 from fla_edu.ops.common.pieces import VARYING, Piece, add_partials, locate
-from fla_edu.ops.common.products import dot, rounded
+from fla_edu.ops.common.products import dot, weigh
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer, Rows, View, head_of, load_rows, load_tokens, peel, store_rows, view
 from fla_edu.ops.common.wy import nonzero, solve
@@ -19,8 +19,18 @@ from fla_edu.ops.delta.records import Saved
 from fla_edu.ops.dplr.comba.forward import forward_loop, load_keys, loop_inputs
 from fla_edu.ops.dplr.comba.records import Inputs, Options
 from fla_edu.ops.dplr.comba.settings import call_for
+from fla_edu.ops.dplr.comba.units import (
+    OF_THE_STATE,
+    OF_THE_TOKEN,
+    empty_units,
+    in_units,
+    plus_product,
+    unit_of_state,
+    units_of_tokens,
+    with_a_unit,
+)
 from fla_edu.ops.dplr.units import product
-from fla_edu.ops.engine.call import Call, Plan
+from fla_edu.ops.engine.call import Call, Plan, working_dtype
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.gather import gather
 from fla_edu.ops.engine.scan import Job, keep, scan
@@ -49,7 +59,8 @@ def reverse_loop(
         inverse = tl.load(square(prepared.inverses, index, plan))
         scores = tl.load(square(prepared.scores, index, plan))
         across = tl.load(prepared.across + index)
-        keep(job, dstateT, piece, rows, head, values, cu_seqlens, T, H, plan)
+        kept = in_units(dstateT, job.inputs.units, piece, head, rows, OF_THE_STATE)
+        keep(job, kept, piece, rows, head, values, cu_seqlens, T, H, plan)
 
         # 5. The updates reach the loss through the leaving state and the outputs; the queries read the entering state.
         reading, writing = load_weights(prepared, index, OF_THE_OUTPUT, plan)
@@ -61,7 +72,8 @@ def reverse_loop(
         beta, guessing = load_weights(prepared, index, OF_THE_UPDATE, plan)
         dvT = nonzero(beta) * daloneT  # [BV, CHUNK]
         if job.u is not None:
-            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, tl.trans(dvT))
+            dv = tl.trans(in_units(dvT, job.inputs.units, piece, head, rows, OF_THE_TOKEN))
+            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, dv)
 
         # 7. `p` reads the entering state too, for its guess.
         dstateT = product(-guessing * dvT, p, dstateT, plan.PRECISION)
@@ -90,6 +102,8 @@ class Known(NamedTuple):
     do: View
     u: View
     dv: View
+    units: View | None  # of `u` and the states, with float16: see `units.py`
+    dunits: View | None  # and of `dv` and the dstates
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -123,17 +137,25 @@ def comba_gradients_kernel(
         u = load_rows(head_of(x.u, batch, head), rows, values, plan.V)
         dv = load_rows(head_of(x.dv, batch, head), ahead, values, plan.V)
         v = load_rows(head_of(x.v, batch, head), ahead, values, plan.V)
-        dv_v, q_own = tl.sum(dv.to(tl.float32) * v, 1), scale * tl.sum(do.to(tl.float32) * u, 1)[:, None]
-        p_own = tl.where(is_first, 0.0, -tl.sum(dv.to(tl.float32) * u, 1))[:, None]
+        u_unit, dv_unit = units_of_tokens(x.units, batch, head, rows), units_of_tokens(x.dunits, batch, head, ahead)
+        state_unit = unit_of_state(x.units, batch, head, interval.start)
+        dstate_unit = unit_of_state(x.dunits, batch, head, interval.end - 1)
+        dv_v = dv_unit * tl.sum(dv.to(tl.float32) * v, 1)
+        q_own = (scale * u_unit * tl.sum(do.to(tl.float32) * u, 1))[:, None]
+        p_own = tl.where(is_first, 0.0, -dv_unit * (u_unit * tl.sum(dv.to(tl.float32) * u, 1)))[:, None]
+        if x.dunits is not None:  # the caller's `dv` takes its place
+            tl.debug_barrier()
+            store_rows(head_of(x.dv, batch, head), ahead, values, plan.V, dv_unit[:, None] * dv)
 
         # 1. Decays, and the gradients of the scores.
         gates = in_base_two(g, plan.PRECISION)
         G, G_last = tl.cumsum(gates, 0), tl.sum(gates, 0)
         from_start, to_end = weights(G, G_last, 1.0, False)
         dqk, dpk = dot(do, tl.trans(u), None, plan.PRECISION), dot(dv, tl.trans(u), None, plan.PRECISION)
-        mask = tl.where(t[:, None] > t[None, :], decay_mask(G, t, 1.0, False), 0.0)
-        dqk = rounded(dqk * scale * mask, u, plan.PRECISION)
-        dpk = rounded(dpk * tl.where(is_first, 0.0, -1.0)[:, None] * mask, u, plan.PRECISION)
+        mask = tl.where(t[:, None] > t[None, :], decay_mask(G, t, u_unit[None, :], False), 0.0)
+        dqk, dqk_unit = with_a_unit(dqk * scale * mask, u, plan.PRECISION)
+        dpk, dpk_unit = with_a_unit(dpk * tl.where(is_first, 0.0, -1.0)[:, None] * mask, u, plan.PRECISION)
+        largest = tl.max(dv_unit)  # the rows of `dpk` still lack their `dv_unit`
 
         # 8. A *path* leads from a write to a later read, and `dg[t]` is the sum of those that cross token t's gate.
         guesses = tl.zeros(t.shape, tl.float32)  # the paths that end in each guess
@@ -151,23 +173,25 @@ def comba_gradients_kernel(
             dstateT = load_state(x.edges.dstates, index, values, keys, plan.V, plan.K, False)
 
             # 5. The query.
-            dq = dot(do, stateT, None, plan.PRECISION) * (scale * from_start)[:, None]
-            dq = dot(dqk, k, dq, plan.PRECISION)
+            dq = dot(do, stateT, None, plan.PRECISION) * (scale * state_unit * from_start)[:, None]
+            dq = plus_product(dqk, k, dq, dqk_unit, plan.PRECISION)
             net += tl.sum(q * dq, 1)
             store_rows(head_of(dq_out, batch, share), rows, keys, plan.K, dq + q_own * k)
 
             # 7. The key that guesses.
-            dp = dot(dv, stateT, None, plan.PRECISION) * -tl.where(is_first, 1.0, from_start)[:, None]
-            dp = dot(dpk, k, dp, plan.PRECISION)
+            dp = dot(dv, stateT, None, plan.PRECISION) * (-state_unit * tl.where(is_first, 1.0, from_start))[:, None]
+            dp = dv_unit[:, None] * plus_product(dpk, k, dp, dpk_unit, plan.PRECISION)
             net += tl.where(is_first, 0.0, tl.sum(p * dp, 1))
             dp += p_own * k
             guesses += tl.sum(p * dp, 1)
             store_rows(head_of(dp_out, batch, share), ahead, keys, plan.K, dp)
 
             # 5, 7. The key that writes: for later intervals, and for both of this one's readers.
-            dk = dot(u, dstateT, None, plan.PRECISION) * to_end[:, None]
+            dk = dot(u, dstateT, None, plan.PRECISION) * (dstate_unit * u_unit * to_end)[:, None]
             leaving += tl.where(not_last, tl.sum(k * dk, 1), 0.0)
-            dk = dot(tl.trans(dpk), p, dot(tl.trans(dqk), q, dk, plan.PRECISION), plan.PRECISION)
+            dk = plus_product(tl.trans(dqk), q, dk, dqk_unit, plan.PRECISION)
+            weighed = p if x.dunits is None else weigh(p, dv_unit / largest)
+            dk = plus_product(tl.trans(dpk), weighed, dk, dpk_unit * largest, plan.PRECISION)
             net -= tl.where(not_last, tl.sum(k * dk, 1), 0.0)
             store_rows(head_of(dk_out, batch, share), rows, keys, plan.K, dk + q_own * q + p_own * p)
             passing += tl.sum(stateT.to(tl.float32) * dstateT.to(tl.float32), 1)
@@ -177,7 +201,7 @@ def comba_gradients_kernel(
         tl.store(dbeta_out + start + ahead.t * (H * TILES), dbeta.to(dbeta_out.dtype.element_ty), ahead.t < rows.size)
 
         # 8. The gates: the paths that leave; then, going back, add those that end and drop those that start.
-        through = tl.sum(passing)
+        through = state_unit * (dstate_unit * tl.sum(passing))
         if x.edges.initial is not None and x.edges.dfinal is not None:
             if (interval.start == interval.sequence_start) & (interval.end == interval.sequence_end):
                 through = unrounded_passing(x.edges, interval.sequence * H + head, values, plan)
@@ -190,7 +214,8 @@ def gradients(call: Call, known: Known, options: Options) -> list[Tensor]:
     tiles = call.settings.gradients
     heads = call.H * cdiv(call.V, tiles.BV)
     finished = heads == known.q.data.shape[2] and not options.normalise
-    of_keys = [call.per_token(known.q.data.dtype if finished else call.working_dtype, heads, call.K) for _ in range(3)]
+    dtype = known.q.data.dtype if finished else working_dtype(call.like.dtype, call.K)
+    of_keys = [call.per_token(dtype, heads, call.K) for _ in range(3)]
     dg = call.per_token(known.g.data.dtype if heads == call.H else torch.float32, heads)  # shares are not rounded
     dbeta = call.per_token(known.beta.data.dtype if heads == call.H else torch.float32, heads)
     launch(
@@ -208,12 +233,13 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     )
 
     # 3, 4. The forward's scan again. Its states are too large to save.
-    inputs = loop_inputs(call, x, options, prepared)
+    inputs = loop_inputs(call, x, options, prepared)._replace(units=empty_units(call))
     again = scan(call, forward_loop, inputs, initial=initial, carries=saved.carries, want_u=True, want_states=True)
 
     # 5, 6. The scan in reverse.
-    reverse = inputs._replace(v=call.view(upstream.do))
+    reverse = inputs._replace(v=call.view(upstream.do), units=None)
     carries = split_back(call, reverse_loop, reverse, dfinal=dfinal, transitions=saved.transitions)
+    reverse = reverse._replace(units=empty_units(call))
     back = scan(
         call, reverse_loop, reverse, initial=dfinal, carries=carries, reverse=True, want_u=True, want_states=True,
         want_final=initial is not None,
@@ -224,7 +250,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     edges = Edges(states=again.states, dstates=dstates, initial=initial, dfinal=dfinal)
     known = Known(
         q=inputs.q, k=inputs.k, p=inputs.p, v=inputs.v, g=call.view(x.g), beta=call.view(x.beta), do=reverse.v,
-        u=call.view(again.u), dv=call.view(dv), edges=edges,
+        u=call.view(again.u), dv=call.view(dv), edges=edges, units=inputs.units, dunits=reverse.units,
     )
     dq, dk, dp, dg, dbeta = gradients(call, known, options)
     return Inputs(

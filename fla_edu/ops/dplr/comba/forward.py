@@ -22,8 +22,9 @@ from fla_edu.ops.delta.forward import OF_THE_OUTPUT, OF_THE_UPDATE, Prepared, lo
 from fla_edu.ops.delta.records import Saved
 from fla_edu.ops.dplr.comba.records import Inputs, Options
 from fla_edu.ops.dplr.comba.settings import call_for
+from fla_edu.ops.dplr.comba.units import OF_THE_STATE, OF_THE_TOKEN, in_units
 from fla_edu.ops.dplr.units import product
-from fla_edu.ops.engine.call import Call, Plan
+from fla_edu.ops.engine.call import Call, Plan, working_dtype
 from fla_edu.ops.engine.chunks import chunk_rows, chunks_of, first_slot, square
 from fla_edu.ops.engine.scan import Job, keep, scan
 from fla_edu.ops.engine.split import Cuts, empty_cuts, split
@@ -39,6 +40,7 @@ class LoopInputs(NamedTuple):
     p: View
     v: View  # in reverse, do
     prepared: Prepared
+    units: View | None = None  # room for those of what a scan stores
 
 
 def loop_inputs(call: Call, x: Inputs, options: Options, prepared: Prepared) -> LoopInputs:
@@ -106,14 +108,16 @@ def forward_loop(
         vT = tl.trans(load_rows(head_of(job.inputs.v, piece.batch, head), rows, values, plan.V))  # [BV, CHUNK]
         inverse = tl.load(square(prepared.inverses, index, plan))
         across = tl.load(prepared.across + index)
-        keep(job, stateT, piece, rows, head, values, cu_seqlens, T, H, plan)
+        kept = in_units(stateT, job.inputs.units, piece, head, rows, OF_THE_STATE)
+        keep(job, kept, piece, rows, head, values, cu_seqlens, T, H, plan)
 
         # 3. The updates.
         guessT = product(stateT, tl.trans(p), None, plan.PRECISION)
         beta, guessing = load_weights(prepared, index, OF_THE_UPDATE, plan)
         uT = solve(beta * plus(vT, -guessing * guessT), tl.trans(inverse))
         if job.u is not None:
-            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, tl.trans(uT))
+            u = tl.trans(in_units(uT, job.inputs.units, piece, head, rows, OF_THE_TOKEN))
+            store_rows(head_of(job.u, piece.batch, head), rows, values, plan.V, u)
 
         # 4. Read the state and attend inside the chunk; decay the state and write the chunk into it.
         reading, writing = load_weights(prepared, index, OF_THE_OUTPUT, plan)
@@ -130,7 +134,7 @@ def empty_prepared(call: Call) -> Prepared:
     C, chunks = call.settings.chunk, call.chunks.slots * call.H
     return Prepared(
         inverses=call.to_save(chunks * C * C, call.inverse_dtype),
-        scores=call.to_save(chunks * C * C, call.working_dtype),
+        scores=call.to_save(chunks * C * C, working_dtype(call.like.dtype, call.K)),
         weights=call.to_save(chunks * C * 4),
         across=call.to_save(chunks),
         norms=None,

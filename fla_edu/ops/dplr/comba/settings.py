@@ -10,11 +10,20 @@ from fla_edu.runtime import hardware
 from fla_edu.runtime.hardware import Card
 
 
+def has_units(card: Card, dtype: torch.dtype, K: int, V: int) -> bool:
+    """For `units.py`, one program must hold a whole state."""
+    return dtype == torch.float16 and card.is_hopper and 32 <= K <= 128 and V <= 128
+
+
 def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
     settings = delta.choose(card, dtype, K, V)
     if dtype == torch.float16 and card.is_hopper and 32 <= K <= 128:  # its scans multiply float16 tiles
         BV = tile_for(V, 64, 128)
-        return settings._replace(scan=Tiles(BK=tile_for(K, 64, 128), BV=BV, warps=BV // 16, stages=3))
+        settings = settings._replace(scan=Tiles(BK=tile_for(K, 64, 128), BV=BV, warps=BV // 16, stages=3))
+        if has_units(card, dtype, K, V):  # and so do its gradients
+            usual = delta.choose(card, torch.bfloat16, K, V)
+            settings = settings._replace(interval=usual.interval, gradients=usual.gradients)
+        return settings
     stages = settings.scan.stages if max(K, V) <= 64 else max(1, settings.scan.stages - 1)
     return settings._replace(scan=settings.scan._replace(stages=stages))
 
@@ -22,4 +31,7 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
 def call_for(x: Inputs, precision: str) -> Call:
     K, V, card = x.k.shape[3], x.v.shape[3], hardware.describe(x.v.device)
     settings = choose(card, x.v.dtype, K, V)
-    return Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)
+    call = Call(like=x.v, K=K, V=V, cu_seqlens=x.cu_seqlens, card=card, settings=settings, precision=precision)
+    if has_units(card, x.v.dtype, K, V):
+        call.working_dtype = torch.float16
+    return call
