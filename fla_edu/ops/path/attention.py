@@ -1,7 +1,7 @@
-"""Steps 6 and 8 of `naive.py`: one level's right blocks attend to its left blocks.
+"""Steps 6 and 8 of `naive.py`: at each level of a sweep, the right blocks attend to the left blocks.
 
-`tree.py` has brought queries and keys to where they meet, so the loop is that of plain flash attention, with no causal
-mask and no Householder matrix. A program owns `ROWS` tokens of one block, and meets all of the other.
+`tree.py` has brought the keys to where they meet the queries, so the inner loop is that of plain flash attention, with
+no causal mask and no Householder matrix. A program keeps its queries and their softmax in registers from level to level.
 """
 
 from typing import NamedTuple
@@ -10,118 +10,117 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows, store_rows
+from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, store_rows
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
-from fla_edu.ops.path.chunks import PathChunk, node, own_chunk, tile
+from fla_edu.ops.path.chunks import PathChunk, matrix, own_chunk, tile
+from fla_edu.ops.path.meeting import Meeting, either, load_own, load_own_numbers, meeting, own_rows, store_own
 from fla_edu.ops.path.records import Saved
-from fla_edu.ops.path.tree import Carried
-from fla_edu.ops.path.units import matmul, units_of
+from fla_edu.ops.path.tree import Carried, carried_row
+from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
 
-class Meeting(NamedTuple):
-    """A program's rows, and the neighbouring block that they meet."""
+class Running(NamedTuple):
+    """An online softmax. Its weights are `2 ** (score - highest + LIFT)`."""
 
-    works: tl.tensor  # whether the program has tokens of the wanted side, and they have a neighbour
-    own: tl.tensor  # its first row in the buffers
-    real: tl.tensor  # [ROWS]: which of its rows are in its block
-    rows: Rows  # its rows in the inputs
-    other: tl.tensor  # the neighbour's first row in the buffers
-    distance: tl.tensor  # from the program's first token to the neighbour's
-    tokens: tl.tensor  # how many the neighbour has
-    node: tl.tensor  # the neighbour's place in the tree
+    highest: tl.tensor
+    weight: tl.tensor  # their sum
+    o: tl.tensor  # and that of the weighted values
 
 
 @triton.jit
-def meeting(chunk: PathChunk, size: tl.tensor, RIGHT: tl.constexpr, plan: PathPlan) -> Meeting:
-    """For a kernel that owns the `RIGHT` blocks of `size` chunks, or else the left ones."""
-    span = tl.minimum(plan.ROWS // plan.CHUNK, size)  # the chunks of one program. That of the first does the work
-    first = (chunk.number ^ size) & -size  # the neighbour's first chunk: flip that bit, and clear those below it
-    works = chunk.exists & ((first < chunk.number) == RIGHT) & (first < chunk.chunks) & (chunk.number % span == 0)
-    t = tl.arange(0, plan.ROWS)
-    height = tl.minimum(span, chunk.chunks - chunk.number) * plan.CHUNK
-    distance = (first - chunk.number) * plan.CHUNK
-    return Meeting(
-        works=works,
-        own=chunk.index * plan.CHUNK,
-        real=t < height,
-        rows=Rows(start=chunk.start, t=t, size=tl.minimum(height, chunk.tokens)),
-        other=(chunk.index - chunk.number + first) * plan.CHUNK,
-        distance=distance,
-        tokens=tl.minimum(size * plan.CHUNK, chunk.tokens - distance),
-        node=node(chunk, first, size),
-    )
+def attend_to_block(
+    so_far: Running, q: tl.tensor, from_start: tl.tensor, unit: tl.tensor, values: Head, carried: Carried,
+    chunk: PathChunk, m: Meeting, depth: tl.tensor, COLUMNS: tl.constexpr, plan: PathPlan,
+) -> Running:
+    """Goes on with a softmax, over the keys of the left block."""
+    highest, weight, o = so_far.highest, so_far.weight, so_far.o
+    keys = carried_row(chunk, depth, True, plan) + m.distance
+    to_end = carried.gates + carried_row(chunk, depth, False, plan) + m.distance
+    j, columns = tl.arange(0, COLUMNS), tl.arange(0, plan.BV)
+    tl.assume(m.tokens > 0)
+    for first in tl.range(0, m.tokens, COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
+        gates = tl.load(to_end + first + j)[None, :]
+        k = tl.load(tile(carried.keys, keys + first, COLUMNS, plan.BK))
+        v = load_rows(values, Rows(start=chunk.start + m.distance + first, t=j, size=COLUMNS), columns, plan.V)
 
+        # 6. The scores, less `from_start`, which is the same all along a row.
+        scores = unit * matmul(q, tl.trans(k)) + gates
 
-@triton.jit
-def load_own(buffer: tl.tensor, m: Meeting, WIDTH: tl.constexpr) -> tl.tensor:
-    """The program's rows of a buffer of tiles."""
-    return tl.load(tile(buffer, m.own, m.real.shape[0], WIDTH), m.real[:, None], other=0.0)
-
-
-@triton.jit
-def load_own_numbers(buffer: tl.tensor, m: Meeting) -> tl.tensor:
-    """The program's rows of a buffer that has a number for each token."""
-    return tl.load(buffer + m.own + tl.arange(0, m.real.shape[0]), m.real, other=0.0)
-
-
-@triton.jit
-def store_own(buffer: tl.tensor, m: Meeting, x: tl.tensor) -> None:
-    """Into a buffer of either kind."""
-    if len(x.shape) == 2:
-        tl.store(tile(buffer, m.own, x.shape[0], x.shape[1]), x, m.real[:, None])
-    else:
-        tl.store(buffer + m.own + tl.arange(0, x.shape[0]), x, m.real)
+        # 8. The online softmax.
+        higher = tl.maximum(highest, tl.max(scores, 1) + from_start)
+        weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
+        shrink = tl.exp2(highest - higher)
+        if plan.TRICK & 1:
+            weight = matmul(weights, tl.full((COLUMNS, 16), 1.0, tl.float32).to(v.dtype), shrink[:, None] * weight)
+        else:
+            weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded, so that `o` is a true mean
+        o = matmul(weights, v, shrink[:, None] * o)
+        highest = higher
+    return Running(highest=highest, weight=weight, o=o)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_attention_kernel(
-    v_in: View, out: View, saved: Saved, carried: Carried, scale: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    v_in: View, out: View, saved: Saved, carried: Carried, scale: tl.tensor, bottom: tl.tensor, top: tl.tensor,
+    keep: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
+    plan: PathPlan,
 ) -> None:
-    """`o = merge(o, softmax(right.q left.k^T + gates) left.v)`, and the same for `lse`.
+    """`o = merge(o, softmax(right.q left.k^T + gates) left.v)` at each level of a sweep, and the same for `lse`.
 
-    The grid is (head, chunk). A program owns `ROWS` queries of a right block. Lesson 10.
+    The grid is (head, `ROWS` tokens), and a program owns their queries. Lesson 10.
     """
-    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    size = 1 << level
-    m = meeting(chunk, size, True, plan)
-    if m.works:
-        tl.assume(m.tokens > 0)
-        units = units_of(saved, chunk, scale)
+    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
+    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
+        unit = units_of(saved, chunk, scale, plan).score
         values = head_of(v_in, chunk.batch, chunk.head)
-        j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        rows, real = own_rows(chunk, plan)
+        own = chunk.index * plan.CHUNK
+        q, from_start = load_own(saved.queries, own, real, plan.BK), load_own_numbers(saved.from_start, own, real)
+        so_far = Running(
+            highest=load_own_numbers(saved.lse, own, real),
+            weight=tl.full((plan.ROWS, 16), 1 / LOWER, tl.float32) if plan.TRICK & 1 else tl.full((plan.ROWS,), 1 / LOWER, tl.float32),
+            o=load_own(saved.o, own, real, plan.BV) * (1 / LOWER),
+        )
+        for level in tl.range(top, disable_licm=plan.TRICK & 4 != 0):
+            m = meeting(chunk, level, True, plan)
+            if m.works:
+                # 6, 8. This level's keys, unless an earlier sweep has had them.
+                if level >= bottom:
+                    gates = either(m, from_start, -float("inf"), plan)
+                    if plan.COLUMNS > plan.CHUNK and level == 0:
+                        so_far = attend_to_block(
+                            so_far, q, gates, unit, values, carried, chunk, m, level - bottom, plan.CHUNK, plan
+                        )
+                    else:
+                        so_far = attend_to_block(
+                            so_far, q, gates, unit, values, carried, chunk, m, level - bottom, plan.COLUMNS, plan
+                        )
 
-        # 6. This level's scores, a tile at a time, under an online softmax.
-        q = load_own(carried.vectors, m, plan.BK)
-        highest = tl.full((plan.ROWS,), -float("inf"), tl.float32)
-        weight = tl.zeros((plan.ROWS,), tl.float32)
-        o = tl.zeros((plan.ROWS, plan.BV), tl.float32)
-        for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=plan.STAGES):
-            k = tl.load(tile(carried.vectors, m.other + first, plan.COLUMNS, plan.BK))
-            v = load_rows(values, Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS), columns, plan.V)
-            scores = units.score * matmul(q, tl.trans(k)) + tl.load(carried.gates + m.other + first + j)[None, :]
-            higher = tl.maximum(highest, tl.max(scores, 1))
-            weights = tl.exp2(scores - higher[:, None]).to(v.dtype)
-            shrink = tl.exp2(highest - higher)
-            o = matmul(weights, v, shrink[:, None] * o)
-            highest = higher
-            weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded, so that `o` is a true mean
+                # 7. The queries cross the block, if more keys lie beyond it.
+                if chunk.number >> level > 1:
+                    crossed = matmul(q, tl.load(matrix(saved.products, m.node.product, plan))).to(q.dtype)
+                    q = either(m, crossed, q, plan)
+                    from_start += either(m, tl.load(saved.totals + m.node.total), 0.0, plan)
 
-        # 8. A query's own gates are the same for all these keys. They only count against those of the lower levels.
-        lse = highest + tl.log2(weight) + load_own_numbers(carried.gates, m)
-        lse_below = load_own_numbers(saved.lse, m)
-        highest = tl.maximum(lse, lse_below)
-        mass, mass_below = tl.exp2(lse - highest), tl.exp2(lse_below - highest)
-        total = mass + mass_below
-        o_below = load_own(saved.o, m, plan.BV)
-        o = (mass / (total * weight))[:, None] * o + (mass_below / total)[:, None] * o_below
-        tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
-        store_own(saved.o, m, o)
-        store_own(saved.lse, m, highest + tl.log2(total))
-        if chunk.number < 2 * size:  # this pair of blocks starts the sequence, so the output is final
-            store_rows(head_of(out, chunk.batch, chunk.head), m.rows, columns, plan.V, o)
+        weight = tl.max(so_far.weight, 1) if plan.TRICK & 1 else so_far.weight
+        o = so_far.o * (1 / weight)[:, None]
+        final = chunk.number >> top == 0
+        if final:
+            store_rows(head_of(out, chunk.batch, chunk.head), rows, tl.arange(0, plan.BV), plan.V, o)
+        if (keep != 0) | ~final:
+            tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
+            store_own(saved.o, own, real, o)
+            store_own(saved.lse, own, real, so_far.highest + tl.log2(weight * LOWER))
 
 
-def attend(call: PathCall, v: View, saved: Saved, carried: Carried, scale: float, level: int, *, into: Tensor) -> None:
-    """Merges a level into `saved.o` and `saved.lse`, and writes the rows that it completes `into` the output."""
-    call.launch(path_attention_kernel, call.settings.attention, v, call.view(into), saved, carried, scale, level)
+def attend(
+    call: PathCall, v: View, saved: Saved, carried: Carried, scale: float, sweep: range, *, keep: bool, into: Tensor
+) -> None:
+    """Merges a sweep into `saved.o` and `saved.lse`. The rows that it completes go `into` the output.
+
+    Only a backward needs those in `saved` as well, and asks to `keep` them.
+    """
+    call.launch(
+        path_attention_kernel, call.settings.attention, v, call.view(into), saved, carried, scale, sweep.start,
+        sweep.stop, int(keep),
+    )

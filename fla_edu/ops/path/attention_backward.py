@@ -11,20 +11,20 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common.tiles import Buffer, Rows, View, head_of, load_rows
-from fla_edu.ops.path.attention import Meeting, load_own, load_own_numbers, meeting, store_own
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
-from fla_edu.ops.path.chunks import chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
+from fla_edu.ops.path.chunks import PathChunk, chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
+from fla_edu.ops.path.meeting import Meeting, either, load_own, load_own_numbers, meeting, own_rows, store_own
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.settings import STREAMING
-from fla_edu.ops.path.tree import Carried
-from fla_edu.ops.path.tree_backward import BlockSums
+from fla_edu.ops.path.tree import Carried, carried_row
+from fla_edu.ops.path.tree_backward import BlockSums, Crossed
 from fla_edu.ops.path.units import Scaled, ds_unit, matmul, measure, scaled_to_fit, units_of
 
 
 class WholeRows(NamedTuple):
     """What a tile of `ds` needs to know of the rest of its rows, besides `lse`."""
 
-    largest: Buffer  # [N, H, 2]: the largest entries of `v` and `do`, for `ds_unit`
+    largest: Buffer  # [N, H, 2]: the largest entries of `do` and `v`, for `ds_unit`
     means: Buffer  # [index, CHUNK]: `do . o`, in that unit
 
 
@@ -45,124 +45,158 @@ def path_means_kernel(
 
 
 def whole_rows(call: PathCall, v: View, do: View, saved: Saved) -> WholeRows:
-    whole = WholeRows(largest=measure(call, v, do, width=call.V, padded=call.BV), means=call.per_row(1))
+    whole = WholeRows(largest=measure(call, do, v, width=call.V, padded=call.BV), means=call.per_row(1))
     call.launch(path_means_kernel, STREAMING, do, saved, whole)
     return whole
 
 
 @triton.jit
-def own_times(x: Scaled, m: Meeting, P: tl.tensor, plan: PathPlan) -> tl.tensor:
-    """The program's rows of `x`, times `P`."""
-    units = tl.load(x.units + m.own // plan.CHUNK + tl.arange(0, plan.ROWS) // plan.CHUNK, m.real, other=0.0)
-    return units[:, None] * matmul(load_own(x.digits, m, plan.BK), P)
+def load_scaled(x: Scaled, row: tl.tensor, wanted: tl.tensor, plan: PathPlan) -> tl.tensor:
+    """The program's rows of `x`, in float32."""
+    units = tl.load(x.units + row // plan.CHUNK + tl.arange(0, plan.ROWS) // plan.CHUNK, wanted, other=0.0)
+    return units[:, None] * load_own(x.digits, row, wanted, plan.BK).to(tl.float32)
 
 
 @triton.jit
-def store_scaled(x: Scaled, m: Meeting, rows: tl.tensor, plan: PathPlan) -> None:
-    """The program's rows of `x`. All its chunks get the same unit."""
+def store_scaled(
+    x: Scaled, row: tl.tensor, wanted: tl.tensor, rows: tl.tensor, plan: PathPlan
+) -> tuple[tl.tensor, tl.tensor]:
+    """The reverse. Returns the digits, and the one unit that all the program's chunks get."""
     t = tl.arange(0, plan.ROWS)
-    digits, unit = scaled_to_fit(tl.where(m.real[:, None], rows, 0.0), x.digits.dtype.element_ty)
-    tl.debug_barrier()  # every warp has read the old unit
-    store_own(x.digits, m, digits)
-    tl.store(x.units + m.own // plan.CHUNK + t // plan.CHUNK, unit, m.real & (t % plan.CHUNK == 0))
+    digits, unit = scaled_to_fit(rows, x.digits.dtype.element_ty)
+    store_own(x.digits, row, wanted, digits)
+    tl.store(x.units + row // plan.CHUNK + t // plan.CHUNK, unit, wanted & (t % plan.CHUNK == 0))
+    return digits, unit
+
+
+@triton.jit
+def cross_back(
+    dx: tl.tensor, dgates: tl.tensor, saved: Saved, crossed: Crossed, row: tl.tensor, m: Meeting, KEYS: tl.constexpr,
+    plan: PathPlan,
+) -> tl.tensor:
+    """`dk @ P` or `dq @ P^T`, for the neighbour's `P`. Leaves what that block's own gradient needs in `crossed`."""
+    P = tl.load(matrix(saved.products, m.node.product, plan))
+    digits, unit = store_scaled(crossed.dx, row, m.part, dx, plan)
+    store_own(crossed.dgates, row, m.part, dgates)
+    return either(m, unit * matmul(digits, P if KEYS else tl.trans(P)), dx, plan)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_queries_kernel(
-    v_in: View, do_in: View, saved: Saved, carried: Carried, sums: BlockSums, whole: WholeRows, scale: tl.tensor,
-    level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
-    plan: PathPlan,
+    v_in: View, do_in: View, saved: Saved, carried: Carried, crossed: Crossed, sums: BlockSums, whole: WholeRows,
+    scale: tl.tensor, bottom: tl.tensor, top: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`dq = ds left.k + dq left.P^T`, for `ds = weights * (do left.v^T - mean)`. `dfrom_start` gains the rows' sums.
 
-    The grid is (head, chunk). A program owns `ROWS` queries of a right block. Lesson 11.
+    The grid is (head, `ROWS` tokens). A program takes their queries down through a sweep. Lesson 11.
     """
-    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    size = 1 << level
-    m = meeting(chunk, size, True, plan)
-    if m.works:
-        tl.assume(m.tokens > 0)
-        units = units_of(saved, chunk, scale)
+    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
+    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
+        units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
         per_unit = 1 / ds_unit(whole.largest, chunk, plan)
         j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        rows, real = own_rows(chunk, plan)
+        own = chunk.index * plan.CHUNK
+        do = load_rows(head_of(do_in, chunk.batch, chunk.head), rows, columns, plan.V)
+        mean = load_own_numbers(whole.means, own, real)[:, None]
+        begun = real & outside(chunk, 1 << top)[0]  # by a higher sweep
+        dq, dgates = load_scaled(sums.dq, own, begun, plan), load_own_numbers(sums.dfrom_start, own, begun)
+        for down in tl.range(top - bottom, disable_licm=plan.TRICK & 4 != 0):
+            level = top - 1 - down
+            m = meeting(chunk, level, True, plan)
+            if m.works:
+                tl.assume(m.tokens > 0)
+                row = carried_row(chunk, level - bottom, False, plan)
+                keys = carried_row(chunk, level - bottom, True, plan) + m.distance
+                q = load_own(carried.queries, row, m.part, plan.BK)
+                offset = either(m, load_own_numbers(carried.gates, row, m.part), -float("inf"), plan)[:, None]
 
-        # 9. This level's scores, a tile at a time.
-        dq, dgates = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
-        q = load_own(carried.vectors, m, plan.BK)
-        do = load_rows(head_of(do_in, chunk.batch, chunk.head), m.rows, columns, plan.V)
-        offset = load_own_numbers(carried.gates, m)[:, None]  # from_start - lse + LIFT
-        mean = load_own_numbers(whole.means, m)[:, None]
-        for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=plan.STAGES):
-            k = tl.load(tile(carried.vectors, m.other + first, plan.COLUMNS, plan.BK))
-            v = load_rows(values, Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS), columns, plan.V)
-            scores = units.score * matmul(q, tl.trans(k)) + tl.load(carried.gates + m.other + first + j)[None, :]
-            ds = tl.exp2(scores + offset) * (per_unit * matmul(do, tl.trans(v)) - mean)
-            dq = matmul(ds, k, dq)
-            dgates += tl.sum(ds, 1)
+                # 10. What the higher levels found is for queries that had crossed the left block.
+                before, _ = outside(chunk, 2 << level)
+                if before:
+                    dq = cross_back(dq, dgates, saved, crossed, row, m, False, plan)
 
-        # 10. What the higher levels found is for queries that had crossed the left block.
-        before, _ = outside(chunk, 2 * size)
-        if before:
-            dgates += load_own_numbers(sums.dfrom_start, m)
-            dq += own_times(sums.dq, m, tl.trans(tl.load(matrix(saved.products, m.node, plan))), plan)
-        store_scaled(sums.dq, m, dq, plan)
-        store_own(sums.dfrom_start, m, dgates)
+                # 9. This level's scores, a tile at a time. `offset` is `from_start - lse + LIFT`.
+                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
+                    k = tl.load(tile(carried.keys, keys + first, plan.COLUMNS, plan.BK))
+                    tokens = Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS)
+                    v = load_rows(values, tokens, columns, plan.V)
+                    to_end = tl.load(carried.gates + row + m.distance + first + j)[None, :]
+                    scores = units.score * matmul(q, tl.trans(k)) + to_end
+                    ds = tl.exp2(scores + offset) * (per_unit * matmul(do, tl.trans(v)) - mean)
+                    dgates += tl.sum(ds, 1)
+                    dq = matmul(ds, k, dq)
+        tl.debug_barrier()  # every warp has read what is overwritten next
+        store_scaled(sums.dq, own, real, dq, plan)
+        store_own(sums.dfrom_start, own, real, dgates)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_keys_kernel(
-    v_in: View, do_in: View, saved: Saved, carried: Carried, sums: BlockSums, whole: WholeRows, scale: tl.tensor,
-    level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
-    plan: PathPlan,
+    v_in: View, do_in: View, saved: Saved, carried: Carried, crossed: Crossed, sums: BlockSums, whole: WholeRows,
+    scale: tl.tensor, bottom: tl.tensor, top: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`dk = ds^T right.q + dk right.P`, and `dv += weights^T do`. `dto_end` gains the sums of the columns of `ds`.
 
-    The grid is (head, chunk). A program owns `ROWS` keys and values of a left block. Lesson 11.
+    The grid is (head, `ROWS` tokens). A program takes their keys and values down through a sweep. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    size = 1 << level
-    m = meeting(chunk, size, False, plan)
-    if m.works:
-        tl.assume(m.tokens > 0)
-        units = units_of(saved, chunk, scale)
+    if chunk.exists & outside(chunk, 1 << bottom)[1]:
+        units = units_of(saved, chunk, scale, plan)
         do_head = head_of(do_in, chunk.batch, chunk.head)
         per_unit = 1 / ds_unit(whole.largest, chunk, plan)
         i, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        rows, real = own_rows(chunk, plan)
+        own = chunk.index * plan.CHUNK
+        v = load_rows(head_of(v_in, chunk.batch, chunk.head), rows, columns, plan.V)
+        begun = real & outside(chunk, 1 << top)[1]  # by a higher sweep
+        dk, dgates = load_scaled(sums.dk, own, begun, plan), load_own_numbers(sums.dto_end, own, begun)
+        dv = load_own(sums.dv, own, begun, plan.BV)
+        for down in tl.range(top - bottom, disable_licm=plan.TRICK & 4 != 0):
+            level = top - 1 - down
+            m = meeting(chunk, level, False, plan)
+            if m.works:
+                tl.assume(m.tokens > 0)
+                row = carried_row(chunk, level - bottom, False, plan)
+                k = load_own(carried.keys, carried_row(chunk, level - bottom, True, plan), m.part, plan.BK)
+                to_end = either(m, load_own_numbers(carried.gates, row, m.part), -float("inf"), plan)[:, None]
 
-        # 9. This level's scores, a tile at a time, with a row for each key.
-        dk, dgates = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
-        dv = tl.zeros((plan.ROWS, plan.BV), tl.float32)
-        k = load_own(carried.vectors, m, plan.BK)
-        v = load_rows(head_of(v_in, chunk.batch, chunk.head), m.rows, columns, plan.V)
-        to_end = load_own_numbers(carried.gates, m)[:, None]
-        for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=plan.STAGES):
-            q = tl.load(tile(carried.vectors, m.other + first, plan.COLUMNS, plan.BK))
-            rows = Rows(start=chunk.start + m.distance + first, t=i, size=m.tokens - first)
-            do = load_rows(do_head, rows, columns, plan.V)
-            scoresT = units.score * matmul(k, tl.trans(q)) + to_end
-            weightsT = tl.exp2(scoresT + tl.load(carried.gates + m.other + first + i)[None, :])
-            dv = matmul(weightsT, do, dv)
-            dweightsT = per_unit * matmul(v, tl.trans(do))
-            dsT = weightsT * (dweightsT - tl.load(whole.means + m.other + first + i)[None, :])
-            dk = matmul(dsT, q, dk)
-            dgates += tl.sum(dsT, 1)
+                # 10. What the higher levels found is for keys that had crossed the right block.
+                _, after = outside(chunk, 2 << level)
+                if after:
+                    dk = cross_back(dk, dgates, saved, crossed, row, m, True, plan)
 
-        # 10. What the higher levels found is for keys that had crossed the right block.
-        _, after = outside(chunk, 2 * size)
-        if after:
-            dgates += load_own_numbers(sums.dto_end, m)
-            dv += load_own(sums.dv, m, plan.BV)
-            dk += own_times(sums.dk, m, tl.load(matrix(saved.products, m.node, plan)), plan)
-        store_scaled(sums.dk, m, dk, plan)
-        store_own(sums.dv, m, dv)
-        store_own(sums.dto_end, m, dgates)
+                # 9. This level's scores, a tile at a time, with a row for each key.
+                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
+                    ahead = m.distance + first
+                    q = tl.load(tile(carried.queries, row + ahead, plan.COLUMNS, plan.BK))
+                    do = load_rows(do_head, Rows(start=chunk.start + ahead, t=i, size=m.tokens - first), columns, plan.V)
+                    offset = tl.load(carried.gates + row + ahead + i)[None, :]
+                    scoresT = units.score * matmul(k, tl.trans(q)) + to_end
+                    weightsT = tl.exp2(scoresT + offset)
+                    mean = tl.load(whole.means + own + ahead + i)[None, :]
+                    if not plan.TRICK & 1:
+                        dv = matmul(weightsT, do, dv)
+                    dweightsT = per_unit * matmul(v, tl.trans(do))
+                    dsT = weightsT * (dweightsT - mean)
+                    dgates += tl.sum(dsT, 1)
+                    if plan.TRICK & 1:
+                        dv = matmul(weightsT, do, dv)
+                    dk = matmul(dsT, q, dk)
+        tl.debug_barrier()  # every warp has read what is overwritten next
+        store_scaled(sums.dk, own, real, dk, plan)
+        store_own(sums.dv, own, real, dv)
+        store_own(sums.dto_end, own, real, dgates)
 
 
 def attend_backward(
-    call: PathCall, v: View, do: View, saved: Saved, carried: Carried, whole: WholeRows, scale: float, level: int, *,
-    into: BlockSums,
+    call: PathCall, v: View, do: View, saved: Saved, carried: Carried, whole: WholeRows, scale: float, sweep: range, *,
+    into: BlockSums, crossed: Crossed,
 ) -> None:
-    """Brings the sums that belong to tokens down to `level`, in place."""
-    call.launch(path_queries_kernel, call.settings.queries, v, do, saved, carried, into, whole, scale, level)
-    call.launch(path_keys_kernel, call.settings.keys, v, do, saved, carried, into, whole, scale, level)
+    """Brings the sums that belong to tokens down to the bottom of the `sweep`, in place, and fills in `crossed`."""
+    arguments = v, do, saved, carried, crossed, into, whole, scale, sweep.start, sweep.stop
+    call.launch(path_queries_kernel, call.settings.queries, *arguments)
+    call.launch(path_keys_kernel, call.settings.keys, *arguments)

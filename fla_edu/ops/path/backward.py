@@ -14,19 +14,23 @@ from fla_edu.ops.path.call import PathCall
 from fla_edu.ops.path.leaves_backward import gradients, inside
 from fla_edu.ops.path.records import Inputs, Options, Saved
 from fla_edu.ops.path.tree import carry, empty_carried
-from fla_edu.ops.path.tree_backward import BlockSums, empty_sums, join_backward
+from fla_edu.ops.path.tree_backward import BlockSums, empty_crossed, empty_sums, join_backward
 from fla_edu.runtime.operator import Mode, Upstream
 from fla_edu.runtime.replay import replayed
 
 
 def descend(call: PathCall, v: View, do: View, saved: Saved, whole: WholeRows, scale: float) -> BlockSums:
     """From the root to the leaves, whose gradients it returns."""
-    carried, sums = empty_carried(call), empty_sums(call)
-    for level in reversed(range(call.levels)):
-        carry(call, saved, level, lse=saved.lse, into=carried)  # step 7 again
-        if level + 1 < call.levels:  # no pair of tokens lies on both sides of a half of the root
-            sums = join_backward(call, saved, carried, sums, level)  # step 10, for P and total
-        attend_backward(call, v, do, saved, carried, whole, scale, level, into=sums)  # steps 9 and 10
+    sums, depth = empty_sums(call), min(call.settings.backward_depth, call.levels)
+    if not depth:
+        return sums
+    carried, crossed = empty_carried(call, depth, with_queries=True), empty_crossed(call, depth)
+    for sweep in reversed(call.sweeps(depth)):
+        carry(call, saved, sweep, into=carried)  # step 7 again
+        attend_backward(call, v, do, saved, carried, whole, scale, sweep, into=sums, crossed=crossed)  # steps 9 and 10
+        for level in reversed(sweep):
+            if level + 1 < call.levels:  # no pair of tokens lies on both sides of a half of the root
+                sums = join_backward(call, saved, carried, crossed, sums, sweep, level)  # step 10, for P and total
     return sums
 
 

@@ -14,7 +14,8 @@ from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import empty
 
-VARYING = ("T", "N", "segments", "H", "level")  # for `do_not_specialize`: a new size must not compile a new kernel
+# For `do_not_specialize`: a new size must not compile a new kernel.
+VARYING = ("T", "N", "segments", "H", "level", "bottom", "top", "keep")
 
 
 class PathPlan(NamedTuple):
@@ -29,6 +30,9 @@ class PathPlan(NamedTuple):
     ROWS: Constant
     COLUMNS: Constant
     STAGES: Constant
+    GROUP: Constant  # the heads of `q` that share a head of `k`
+    HEADS: Constant  # those that a program owns: one, or the whole group
+    TRICK: Constant
 
 
 class InputViews(NamedTuple):
@@ -43,16 +47,15 @@ class InputViews(NamedTuple):
 
 
 class PathCall:
-    """`H` counts the heads of `q`. Each has its own programs and buffers, also where several share a head of `k`."""
+    """`H` counts the heads of `q`. A `shared` launch or buffer has only those of `k`."""
 
     def __init__(self, x: Inputs) -> None:
         self.like, self.cu_seqlens = x.q, x.cu_seqlens
         self.B, self.T, self.H, self.K = x.q.shape
-        self.V = x.v.shape[3]
+        self.V, self.group = x.v.shape[3], self.H // max(x.k.shape[2], 1)
         self.BK, self.BV = padded(self.K, x.q.dtype), padded(self.V, x.q.dtype)
         self.settings = choose(hardware.describe(x.q.device), x.q.dtype, self.BK, self.BV)
         self.chunks = divide(x.q, x.cu_seqlens, self.settings.chunk)
-        self.programs = self.chunks.slots * self.H
         # bfloat16 has too few digits for a vector that is rounded several times, and then goes into an exponent.
         self.working_dtype = torch.float32 if x.q.dtype == torch.float32 else torch.float16
 
@@ -61,17 +64,27 @@ class PathCall:
         """Those below the root of a tree over all `T` tokens. The host does not know the lengths of packed ones."""
         return max(cdiv(self.T, self.settings.chunk) - 1, 0).bit_length()
 
-    def plan(self, tiles: PathTiles) -> PathPlan:
+    def sweeps(self, depth: int) -> list[range]:
+        """The levels from the leaves up, `depth` at a time. Without levels there is one empty sweep."""
+        return [range(bottom, min(bottom + depth, self.levels)) for bottom in range(0, max(self.levels, 1), depth)]
+
+    def heads(self, shared: bool) -> int:
+        return self.H // self.group if shared else self.H
+
+    def plan(self, tiles: PathTiles, shared: bool) -> PathPlan:
         return PathPlan(
             K=constant(self.K), V=constant(self.V), BK=constant(self.BK), BV=constant(self.BV),
             SLICE=constant(min(self.BK, self.settings.slice)), CHUNK=constant(self.settings.chunk),
-            ROWS=constant(tiles.rows), COLUMNS=constant(tiles.columns), STAGES=constant(tiles.stages),
+            ROWS=constant(tiles.rows or self.settings.chunk), COLUMNS=constant(tiles.columns),
+            STAGES=constant(tiles.stages), GROUP=constant(self.group), HEADS=constant(self.group if shared else 1),
+            TRICK=constant(tiles.trick),
         )
 
-    def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any) -> None:
-        """Every kernel has the grid (head, chunk), and its last arguments are those of `chunks.own_chunk`."""
+    def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any, shared: bool = False) -> None:
+        """Every kernel has the grid (head, `ROWS` tokens), and its last arguments are those of `chunks.own_chunk`."""
+        programs = divide(self.like, self.cu_seqlens, tiles.rows or self.settings.chunk).slots * self.heads(shared)
         launch(
-            kernel, self.programs, self.like.device, *arguments, *self.chunks.row, self.H, self.plan(tiles),
+            kernel, programs, self.like.device, *arguments, *self.chunks.row, self.H, self.plan(tiles, shared),
             num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
         )
 
@@ -84,13 +97,13 @@ class PathCall:
             g=optional_view(x.g, self.H),
         )
 
-    def per_chunk(self, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def per_chunk(self, size: int, dtype: torch.dtype = torch.float32, *, shared: bool = False) -> Tensor:
         """A buffer with `size` numbers for each chunk and head."""
-        return empty(self.like, (self.programs * size,), dtype)
+        return empty(self.like, (self.chunks.slots * self.heads(shared) * size,), dtype)
 
-    def per_row(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def per_row(self, width: int, dtype: torch.dtype = torch.float32, *, shared: bool = False) -> Tensor:
         """A buffer with a `[CHUNK, width]` tile for each chunk and head."""
-        return self.per_chunk(self.settings.chunk * width, dtype)
+        return self.per_chunk(self.settings.chunk * width, dtype, shared=shared)
 
     def per_token(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Room for a `[B, T, *shape]` result."""

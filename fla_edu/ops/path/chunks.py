@@ -3,6 +3,8 @@
 Chunks are counted from the start of their sequence, so only its last can be short. They lie in the slots of
 `common/pieces.py`, head after head, and `index` counts both. A buffer holds a whole tile for each index: zeros fill the
 rows and columns that the inputs lack, and the loops over buffers need no masks.
+
+What depends only on `k`, `w` and `beta` is stored once for each head of `k`, and `shared` is the index there.
 """
 
 from typing import NamedTuple
@@ -18,10 +20,13 @@ from fla_edu.ops.path.call import PathPlan
 class PathChunk(NamedTuple):
     exists: tl.tensor  # some slots hold no chunk
     index: tl.tensor  # its place in the buffers
+    shared: tl.tensor  # and in those that have the heads of `k`
+    slots: tl.tensor  # from a head's index to the next head's
+    indices: tl.tensor  # of all heads
     number: tl.tensor  # its place in its sequence
     chunks: tl.tensor  # how many that sequence has
     batch: tl.tensor
-    head: tl.tensor
+    head: tl.tensor  # of `q`
     stream: tl.tensor  # counts sequences and heads
     start: tl.tensor  # its first token
     tokens: tl.tensor  # from there to the end of the sequence
@@ -29,17 +34,31 @@ class PathChunk(NamedTuple):
 
 @triton.jit
 def own_chunk(
-    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan
+    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    LAST_FIRST: tl.constexpr = False,
 ) -> PathChunk:
-    """Every grid is (head, chunk). Neighbouring programs then meet the same tiles, and find them in the L2 cache."""
-    slot, head = peel(tl.program_id(0), tl.num_programs(0) // H)
-    piece = locate(slot, cu_seqlens, T, N, segments, plan.CHUNK)
-    number = piece.start // plan.CHUNK - piece.sequence_start // plan.CHUNK
+    """The first chunk of the program's `ROWS` tokens, in the first of its `HEADS`.
+
+    Every grid is (head, tokens). Neighbouring programs then meet the same tiles, and find them in the L2 cache. Where
+    later tokens have more work they go `LAST_FIRST`, so that the launch ends with short programs.
+    """
+    SPAN: tl.constexpr = plan.ROWS // plan.CHUNK
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if LAST_FIRST else tl.program_id(0)
+    place, owner = peel(program, tl.num_programs(0) // (H // plan.HEADS))
+    piece = locate(place, cu_seqlens, T, N, tl.cdiv(segments, SPAN), plan.ROWS)
+    number = (piece.start // plan.ROWS - piece.sequence_start // plan.ROWS) * SPAN
     chunks = tl.cdiv(piece.sequence_end - piece.sequence_start, plan.CHUNK)
-    start = piece.sequence_start + number * plan.CHUNK
+    head, start = owner * plan.HEADS, piece.sequence_start + number * plan.CHUNK
+    if cu_seqlens is None:
+        slot, slots = piece.sequence * segments + number, N.to(tl.int64) * segments
+    else:
+        slot, slots = piece.sequence + piece.sequence_start // plan.CHUNK + number, N.to(tl.int64) + segments - 1
     return PathChunk(
         exists=piece.exists & (number < chunks),
-        index=tl.program_id(0).to(tl.int64),
+        index=head * slots + slot,
+        shared=head // plan.GROUP * slots + slot,
+        slots=slots,
+        indices=slots * H,
         number=number,
         chunks=chunks,
         batch=piece.batch,
@@ -47,6 +66,16 @@ def own_chunk(
         stream=piece.sequence * H + head,
         start=start,
         tokens=piece.sequence_end - start,
+    )
+
+
+@triton.jit
+def in_head(chunk: PathChunk, member: tl.tensor) -> PathChunk:
+    """The same tokens, in a later head of the same group."""
+    return PathChunk(
+        exists=chunk.exists, index=chunk.index + member * chunk.slots, shared=chunk.shared, slots=chunk.slots,
+        indices=chunk.indices, number=chunk.number, chunks=chunk.chunks, batch=chunk.batch, head=chunk.head + member,
+        stream=chunk.stream + member, start=chunk.start, tokens=chunk.tokens,
     )
 
 
@@ -80,6 +109,12 @@ def chunk_tile(buffer: tl.tensor, chunk: PathChunk, WIDTH: tl.constexpr, plan: P
 
 
 @triton.jit
+def shared_tile(buffer: tl.tensor, chunk: PathChunk, WIDTH: tl.constexpr, plan: PathPlan) -> tl.tensor:
+    """The same in a buffer that has the heads of `k`."""
+    return tile(buffer, chunk.shared * plan.CHUNK, plan.CHUNK, WIDTH)
+
+
+@triton.jit
 def chunk_row(buffer: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
     """Pointers to a number for each of a chunk's tokens."""
     return buffer + chunk.index * plan.CHUNK + tl.arange(0, plan.CHUNK)
@@ -100,8 +135,15 @@ def matrix_slice(
     return buffer + index * (plan.BK * plan.BK) + (every * plan.BK + some if TRANSPOSED else some * plan.BK + every)
 
 
+class Node(NamedTuple):
+    """A block's places in the buffers."""
+
+    product: tl.tensor
+    total: tl.tensor  # the gates have the heads of `q`
+
+
 @triton.jit
-def node(chunk: PathChunk, first: tl.tensor, size: tl.tensor) -> tl.tensor:
+def node(chunk: PathChunk, first: tl.tensor, size: tl.tensor) -> Node:
     """Where the block of `size` chunks from number `first` on is stored. The nodes lie in order, left to right:
 
         size 4            3
@@ -112,7 +154,8 @@ def node(chunk: PathChunk, first: tl.tensor, size: tl.tensor) -> tl.tensor:
     """
     while (size > 1) & (first + size // 2 >= chunk.chunks):
         size //= 2
-    return 2 * (chunk.index - chunk.number + first) + size - 1
+    distance = 2 * (first - chunk.number) + size - 1
+    return Node(product=2 * chunk.shared + distance, total=2 * chunk.index + distance)
 
 
 @triton.jit

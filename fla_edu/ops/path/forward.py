@@ -29,13 +29,16 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     largest = measure(call, views.q, views.k, width=call.K, padded=call.BK)
     saved = room_to_save(call, largest)
     rests = leaf_products(call, views, saved)  # steps 1, 2 and 5, for X and P
-    o = prepare(call, views, saved, options.scale)  # steps 2 to 5, for all else
-    carried = empty_carried(call)
-    for level in range(call.levels):
-        if level:
-            join(call, saved, rests, level - 1)  # step 7, for P and total
-        carry(call, saved, level, lse=None, into=carried)  # step 7, for the queries and keys
-        attend(call, views.v, saved, carried, options.scale, level, into=o)  # steps 6 and 8
+    prepare(call, views, saved, options.scale)  # steps 2 to 5, for all else
+    for level in range(call.levels - 1):
+        join(call, saved, rests, level)  # step 7, for P and total
+    del rests
+    o, sweeps = call.per_token(x.q.dtype, call.H, call.V), call.sweeps(call.settings.forward_depth)
+    carried = empty_carried(call, max(len(sweeps[0]), 1), with_queries=False)
+    for sweep in sweeps:
+        if sweep:
+            carry(call, saved, sweep, into=carried)  # step 7, for the keys
+        attend(call, views.v, saved, carried, options.scale, sweep, keep=mode.training, into=o)  # steps 6 to 8
     cache = key_cache(call, saved, like=x.k) if options.want_cache else None
     return Results(o=o, final=cache, saved=saved)
 
@@ -44,12 +47,12 @@ def room_to_save(call: PathCall, largest: Tensor) -> Saved:
     """A tree has fewer than two nodes for each chunk."""
     return Saved(
         largest=largest,
-        inverses=call.per_row(call.settings.chunk, call.working_dtype),
+        inverses=call.per_row(call.settings.chunk, call.working_dtype, shared=True),
         queries=call.per_row(call.BK, call.working_dtype),
-        keys=call.per_row(call.BK, call.working_dtype),
+        keys=call.per_row(call.BK, call.working_dtype, shared=True),
         from_start=call.per_row(1),
         to_end=call.per_row(1),
-        products=call.per_chunk(2 * call.BK * call.BK, call.working_dtype),
+        products=call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True),
         totals=call.per_chunk(2),
         o=call.per_row(call.BV),
         lse=call.per_row(1),

@@ -6,11 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.gates import LOG2_E
-from fla_edu.ops.common.tiles import View, head_of, load_tokens, store_rows
+from fla_edu.ops.common.tiles import View, load_tokens
 from fla_edu.ops.common.wy import invert
 from fla_edu.ops.path import naive
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
-from fla_edu.ops.path.chunks import PathChunk, chunk_row, chunk_tile, load_chunk, matrix, own_chunk, rows_of
+from fla_edu.ops.path.chunks import (
+    PathChunk,
+    chunk_row,
+    chunk_tile,
+    in_head,
+    load_chunk,
+    matrix,
+    own_chunk,
+    rows_of,
+    shared_tile,
+)
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.units import fine_matmul, in_unit, load_factors, matmul, units_of
 
@@ -37,7 +47,10 @@ def path_product_kernel(
     w_in: View, betas: View, saved: Saved, rests: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
     segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
-    """`X = (I + A)^-1` and `P = I - w^T X (beta w)`. The grid is (head, chunk), and a program owns one. Lesson 10."""
+    """`X = (I + A)^-1` and `P = I - w^T X (beta w)`.
+
+    The grid is (head of `k`, chunk), and a program owns one. Lesson 10.
+    """
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
@@ -50,7 +63,7 @@ def path_product_kernel(
         # 1. The inverse.
         A = tl.where(t[:, None] > t[None, :], beta[:, None] * fine_matmul(w, tl.trans(w), DTYPE), 0.0)
         X = invert(A, DTYPE)
-        tl.store(chunk_tile(saved.inverses, chunk, plan.CHUNK, plan), X)
+        tl.store(shared_tile(saved.inverses, chunk, plan.CHUNK, plan), X)
 
         # 2. Y solves (I + A) Y = scaled. Solving again for what is left over makes up for the rounded inverse.
         rough = matmul(X, scaled.to(DTYPE)).to(DTYPE)
@@ -59,14 +72,14 @@ def path_product_kernel(
 
         # 5. The product. The leaves are the tree's even nodes.
         P = tl.where(c[:, None] == c[None, :], 1.0, 0.0) - fine_matmul(tl.trans(w), Y, DTYPE)
-        store_product(saved.products, rests, 2 * chunk.index, P, plan)
+        store_product(saved.products, rests, 2 * chunk.shared, P, plan)
 
 
 def leaf_products(call: PathCall, x: InputViews, saved: Saved) -> Tensor | None:
     """Fills in `saved.inverses` and the leaves' `saved.products`. Returns the rests, with room for the other nodes'."""
     in_float32 = call.working_dtype == torch.float32
-    rests = None if in_float32 else call.per_chunk(2 * call.BK * call.BK, call.working_dtype)
-    call.launch(path_product_kernel, call.settings.product, x.w, x.beta, saved, rests)
+    rests = None if in_float32 else call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True)
+    call.launch(path_product_kernel, call.settings.product, x.w, x.beta, saved, rests, shared=True)
     return rests
 
 
@@ -82,13 +95,18 @@ def scaled_gates(g: View, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) ->
 
 
 @triton.jit
-def factors(q: tl.tensor, k: tl.tensor, w: tl.tensor, scaled: tl.tensor, X: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Steps 2 and 3: `-U`, `-Y` and `E`. The signs save the callers a subtraction. `scaled` is `beta * w`."""
+def taken(k: tl.tensor, scaled: tl.tensor, X: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Step 2: `-U` and `-Y`. The signs save the callers a subtraction. `scaled` is `beta * w`."""
     t = tl.arange(0, X.shape[0])
     overlaps = tl.where(t[:, None] > t[None, :], matmul(scaled, tl.trans(k)), 0.0)
-    U = matmul(X, overlaps.to(X.dtype))
-    E = tl.where(t[:, None] >= t[None, :], matmul(q, tl.trans(w)), 0.0)
-    return (-U).to(X.dtype), (-matmul(X, scaled)).to(X.dtype), E.to(X.dtype)
+    return (-matmul(X, overlaps.to(X.dtype))).to(X.dtype), (-matmul(X, scaled)).to(X.dtype)
+
+
+@triton.jit
+def noticed(q: tl.tensor, w: tl.tensor) -> tl.tensor:
+    """Step 3: `E`."""
+    t = tl.arange(0, q.shape[0])
+    return tl.where(t[:, None] >= t[None, :], matmul(q, tl.trans(w)), 0.0).to(w.dtype)
 
 
 @triton.jit
@@ -106,50 +124,50 @@ def scores_inside(
 
 @triton.jit(do_not_specialize=VARYING)
 def path_prepare_kernel(
-    q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, out: View, saved: Saved, scale: tl.tensor,
+    q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, saved: Saved, scale: tl.tensor,
     cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`queries = q - E Y`, `keys = k - U^T w`, and `o = softmax(q k^T - E U + gates) v` among a chunk's own tokens.
 
-    The grid is (head, chunk), and a program owns one. Lesson 10.
+    The grid is (head of `k`, chunk), and a program owns one, with all the heads of `q` that share it. Lesson 10.
     """
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
-        units = units_of(saved, chunk, scale)
-        q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
-        k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
+        k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units_of(saved, chunk, scale, plan).k, DTYPE)
         v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
         w, beta, _ = load_factors(w_in, betas, chunk, plan)
-        X = tl.load(chunk_tile(saved.inverses, chunk, plan.CHUNK, plan))
-        gates = scaled_gates(g, chunk, scale, plan).to(tl.float64)
-        G, total = tl.cumsum(gates, 0), tl.sum(gates, 0)
+        w, scaled = w.to(DTYPE), (beta[:, None] * w).to(DTYPE)
+        X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
 
-        # 2, 3. What the factors take, and who notices.
-        minus_U, minus_Y, E = factors(q, k, w.to(DTYPE), (beta[:, None] * w).to(DTYPE), X)
+        # 2, 5. What the factors take, and the keys at the end.
+        minus_U, minus_Y = taken(k, scaled, X)
+        keys = matmul(tl.trans(minus_U), w, k.to(tl.float32))
+        tl.store(shared_tile(saved.keys, chunk, plan.BK, plan), keys.to(DTYPE))
 
-        # 5. Queries to the start, keys to the end.
-        tl.store(chunk_tile(saved.queries, chunk, plan.BK, plan), matmul(E, minus_Y, q.to(tl.float32)).to(DTYPE))
-        keys = matmul(tl.trans(minus_U), w.to(DTYPE), k.to(tl.float32))
-        tl.store(chunk_tile(saved.keys, chunk, plan.BK, plan), keys.to(DTYPE))
-        tl.store(chunk_row(saved.from_start, chunk, plan), G.to(tl.float32))
-        tl.store(chunk_row(saved.to_end, chunk, plan), (total - G).to(tl.float32))
-        tl.store(saved.totals + 2 * chunk.index, total.to(tl.float32))
+        for member in range(plan.GROUP):
+            own = in_head(chunk, member)
+            units = units_of(saved, own, scale, plan)
+            q = in_unit(load_chunk(q_in, own, plan.K, plan.BK, plan), units.q, DTYPE)
+            gates = scaled_gates(g, own, scale, plan).to(tl.float64)
+            G, total = tl.cumsum(gates, 0), tl.sum(gates, 0)
 
-        # 4. The first part of the softmax. For a sequence's first chunk it is the only one.
-        scores = scores_inside(q, k, minus_U, E, G, units.score)
-        highest = tl.max(scores, 1)
-        weights = tl.exp2(scores - highest[:, None]).to(v.dtype)
-        weight = tl.sum(weights.to(tl.float32), 1)  # of the rounded weights, so that `o` is a true mean of the values
-        o = matmul(weights, v) * (1 / weight)[:, None]
-        tl.store(chunk_tile(saved.o, chunk, plan.BV, plan), o)
-        tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(weight))
-        if chunk.number == 0:
-            store_rows(head_of(out, chunk.batch, chunk.head), rows_of(chunk, plan), tl.arange(0, plan.BV), plan.V, o)
+            # 3, 5. Who notices, and the queries at the start.
+            E = noticed(q, w)
+            tl.store(chunk_tile(saved.queries, own, plan.BK, plan), matmul(E, minus_Y, q.to(tl.float32)).to(DTYPE))
+            tl.store(chunk_row(saved.from_start, own, plan), G.to(tl.float32))
+            tl.store(chunk_row(saved.to_end, own, plan), (total - G).to(tl.float32))
+            tl.store(saved.totals + 2 * own.index, total.to(tl.float32))
+
+            # 4. The first part of the softmax.
+            scores = scores_inside(q, k, minus_U, E, G, units.score)
+            highest = tl.max(scores, 1)
+            weights = tl.exp2(scores - highest[:, None]).to(v.dtype)
+            weight = tl.sum(weights.to(tl.float32), 1)  # as rounded, so that `o` is a true mean of the values
+            tl.store(chunk_tile(saved.o, own, plan.BV, plan), matmul(weights, v) * (1 / weight)[:, None])
+            tl.store(chunk_row(saved.lse, own, plan), highest + tl.log2(weight))
 
 
-def prepare(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor:
-    """Fills in all else that `saved` has of the leaves. Returns the output, with only each sequence's first chunk."""
-    o = call.per_token(call.like.dtype, call.H, call.V)
-    call.launch(path_prepare_kernel, call.settings.prepare, x.q, x.k, x.v, x.w, x.beta, x.g, call.view(o), saved, scale)
-    return o
+def prepare(call: PathCall, x: InputViews, saved: Saved, scale: float) -> None:
+    """Fills in all else that `saved` has of the leaves."""
+    call.launch(path_prepare_kernel, call.settings.prepare, x.q, x.k, x.v, x.w, x.beta, x.g, saved, scale, shared=True)

@@ -20,9 +20,10 @@ from fla_edu.ops.path.chunks import (
     outside,
     own_chunk,
     rows_of,
+    shared_tile,
     store_chunk,
 )
-from fla_edu.ops.path.leaves import FLOOR, factors, scaled_gates, scores_inside
+from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
 from fla_edu.ops.path.records import Inputs, Saved
 from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LIFT, LOWER, ds_unit, in_unit, load_factors, matmul, units_of
@@ -43,7 +44,7 @@ def path_inside_kernel(
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         t = tl.arange(0, plan.CHUNK)
-        units = units_of(saved, chunk, scale)
+        units = units_of(saved, chunk, scale, plan)
         unit = ds_unit(whole.largest, chunk, plan)
         before, after = outside(chunk, 1)
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
@@ -51,11 +52,12 @@ def path_inside_kernel(
         v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
         do = load_chunk(do_in, chunk, plan.V, plan.BV, plan)
         w, beta, _ = load_factors(w_in, betas, chunk, plan)
-        X = tl.load(chunk_tile(saved.inverses, chunk, plan.CHUNK, plan))
+        X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
         gates = scaled_gates(g, chunk, scale, plan)
 
         # 2, 3, 4. The scores again.
-        minus_U, _minus_Y, E = factors(q, k, w.to(DTYPE), (beta[:, None] * w).to(DTYPE), X)
+        minus_U, _minus_Y = taken(k, (beta[:, None] * w).to(DTYPE), X)
+        E = noticed(q, w.to(DTYPE))
         scores = scores_inside(q, k, minus_U, E, tl.cumsum(gates.to(tl.float64), 0), units.score)
 
         # 9. The gradients of the scores and the values.
@@ -139,7 +141,7 @@ def path_gradients_kernel(
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         t = tl.arange(0, plan.CHUNK)
-        units = units_of(saved, chunk, scale)
+        units = units_of(saved, chunk, scale, plan)
         before, after = outside(chunk, 1)
 
         # The four gradients that arrive are sums over up to T tokens. They get one unit, this chunk's `own`, which
@@ -161,8 +163,9 @@ def path_gradients_kernel(
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
         w, beta, w_unit = load_factors(w_in, betas, chunk, plan)
         w, scaled = w.to(DTYPE), (beta[:, None] * w).to(DTYPE)
-        X = tl.load(chunk_tile(saved.inverses, chunk, plan.CHUNK, plan))
-        minus_U, minus_Y, E = factors(q, k, w, scaled, X)
+        X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
+        minus_U, minus_Y = taken(k, scaled, X)
+        E = noticed(q, w)
 
         # 11. Back through steps 4 and 5. In `dw`, the term `-Y dP^T` is `X through_P`.
         dE = matmul(dqueries, tl.trans(minus_Y), matmul(ds, tl.trans(minus_U)))

@@ -30,16 +30,16 @@ class Options(NamedTuple):
 class Saved(NamedTuple):
     """What the forward's kernels fill in for each other, and leave for the backward.
 
-    `index` counts chunks and heads, as in `chunks.py`. Gates and `lse` are in base 2, with `scale` multiplied in.
+    `index` and `shared` count chunks and heads, as in `chunks.py`. Gates and `lse` are in base 2, and include `scale`.
     """
 
     largest: Buffer  # [N, H, 2]: the largest entries of `q` and `k`; see `units.py`
-    inverses: Buffer  # [index, CHUNK, CHUNK]: X
+    inverses: Buffer  # [shared, CHUNK, CHUNK]: X
     queries: Buffer  # [index, CHUNK, BK]: carried to the start of their chunk
-    keys: Buffer  # [index, CHUNK, BK]: carried to its end
+    keys: Buffer  # [shared, CHUNK, BK]: carried to its end
     from_start: Buffer  # [index, CHUNK]
     to_end: Buffer  # [index, CHUNK]
-    products: Buffer  # [2 * index, BK, BK]: the `P` of each block of the tree; see `chunks.node`
+    products: Buffer  # [2 * shared, BK, BK]: the `P` of each block of the tree; see `chunks.node`
     totals: Buffer  # [2 * index]: and the sum of its gates
     # [index, CHUNK, BV]: the softmax over the keys met so far. It is float32, as `do . o` must cancel against `do . v`.
     # Otherwise an attention sink, or values with a mean, would break the contract.

@@ -16,6 +16,7 @@ class PathTiles(NamedTuple):
     rows: int = 0  # in a loop of attention, the tokens that a program owns
     columns: int = 0  # and those that it meets at a time
     registers: int | None = None  # a limit for each thread
+    trick: int = 0
 
 
 class Settings(NamedTuple):
@@ -23,12 +24,16 @@ class Settings(NamedTuple):
     slice: int  # the rows of a `P` that are read at a time
     product: PathTiles
     prepare: PathTiles
-    tree: PathTiles  # the joins, their backward, and the carries
+    tree: PathTiles
+    carry: PathTiles
+    join_backward: PathTiles
     attention: PathTiles
     queries: PathTiles
     keys: PathTiles
     inside: PathTiles
     gradients: PathTiles
+    forward_depth: int = 6
+    backward_depth: int = 3
 
 
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
@@ -50,7 +55,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         leaf = PathTiles(warps=8 if wide else 4)
         loop = PathTiles(warps=4, stages=1 if float32 else 2, rows=chunk, columns=chunk)
         return Settings(
-            chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, attention=loop, queries=loop, keys=loop,
+            chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, carry=leaf, join_backward=leaf, attention=loop, queries=loop, keys=loop,
             inside=leaf, gradients=leaf,
         )
     loop = PathTiles(warps=4, stages=3, rows=64, columns=64)  # 128 rows, 32 columns and 8 warps are each slower
@@ -60,7 +65,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
             slice=128,
             product=PathTiles(warps=4),
             prepare=PathTiles(warps=4),
-            tree=PathTiles(warps=8),
+            tree=PathTiles(warps=8), carry=PathTiles(warps=4), join_backward=PathTiles(warps=8),
             attention=loop,
             queries=PathTiles(warps=4, stages=2, rows=64, columns=64),
             keys=PathTiles(warps=8, stages=3, rows=128, columns=64),  # the only kernel that gains from 128 rows
@@ -75,7 +80,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         slice=64,
         product=leaf,
         prepare=leaf,
-        tree=PathTiles(warps=4),
+        tree=PathTiles(warps=4), carry=PathTiles(warps=4), join_backward=PathTiles(warps=4),
         attention=loop,
         queries=loop,
         keys=PathTiles(warps=4, stages=3, rows=64, columns=64, registers=168),

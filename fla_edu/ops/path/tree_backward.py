@@ -9,7 +9,7 @@ from fla_edu.ops.common.tiles import Buffer
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import matrix, matrix_slice, node, outside, own_chunk, tile
 from fla_edu.ops.path.records import Saved
-from fla_edu.ops.path.tree import Carried
+from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.units import Scaled, empty_scaled, matmul, scaled_to_fit
 
 
@@ -40,6 +40,17 @@ def empty_sums(call: PathCall) -> BlockSums:
     )
 
 
+class Crossed(NamedTuple):
+    """The gradients of what crossed a block, at each level of a sweep: of queries if it is a left one, else of keys."""
+
+    dx: Scaled  # [depth, index, CHUNK, BK]
+    dgates: Buffer  # [depth, index, CHUNK]
+
+
+def empty_crossed(call: PathCall, depth: int) -> Crossed:
+    return Crossed(dx=empty_scaled(call, call.settings.chunk, depth), dgates=call.per_row(depth))
+
+
 @triton.jit
 def through_the_pair(
     products: tl.tensor, other: tl.tensor, dproducts: Scaled, pair: tl.tensor, RIGHT: tl.constexpr, plan: PathPlan
@@ -54,8 +65,9 @@ def through_the_pair(
 
 @triton.jit(do_not_specialize=VARYING)
 def path_join_backward_kernel(
-    saved: Saved, vectors: tl.tensor, sums: BlockSums, dproducts: Scaled, dtotals: tl.tensor, level: tl.tensor,
-    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    saved: Saved, carried: Carried, crossed: Crossed, sums: BlockSums, dproducts: Scaled, dtotals: tl.tensor,
+    bottom: tl.tensor, level: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`dP = right.q^T dq + right.P^T dpair` for a left block, and `dP^T = left.k^T dk + left.P dpair^T` for a right.
 
@@ -71,27 +83,29 @@ def path_join_backward_kernel(
         neighbour = chunk.index - chunk.number + first
 
         # 10. From the neighbour's queries or keys, which crossed this block.
-        dx = sums.dk.digits if right else sums.dq.digits
-        units = sums.dk.units if right else sums.dq.units
-        dgates = sums.dto_end if right else sums.dfrom_start
+        distance = (first - chunk.number) * plan.CHUNK
+        start = carried_row(chunk, level - bottom, False, plan) + distance
+        keys = carried.keys + (carried_row(chunk, level - bottom, True, plan) + distance) * plan.BK
+        vectors = keys if right else carried.queries + start * plan.BK
         dP, dtotal = tl.zeros((plan.BK, plan.BK), tl.float32), tl.zeros((plan.CHUNK,), tl.float32)
         for n in range(tl.minimum(size, chunk.chunks - first)):
-            row = (neighbour + n) * plan.CHUNK
-            x = tl.load(tile(vectors, row, plan.CHUNK, plan.BK))
-            dP += tl.load(units + neighbour + n) * matmul(tl.trans(x), tl.load(tile(dx, row, plan.CHUNK, plan.BK)))
-            dtotal += tl.load(dgates + row + tl.arange(0, plan.CHUNK))
+            row = start + n * plan.CHUNK
+            x = tl.load(tile(vectors, n * plan.CHUNK, plan.CHUNK, plan.BK))
+            dx = tl.load(tile(crossed.dx.digits, row, plan.CHUNK, plan.BK))
+            dP += tl.load(crossed.dx.units + row // plan.CHUNK) * matmul(tl.trans(x), dx)
+            dtotal += tl.load(crossed.dgates + row + tl.arange(0, plan.CHUNK))
         total = tl.sum(dtotal, 0)
 
         # 10. From all that crossed the pair.
         before, after = outside(chunk, 2 * size)
         if before & after:
-            pair, other = tl.minimum(chunk.index, neighbour), node(chunk, first, size)
+            pair, other = tl.minimum(chunk.index, neighbour), node(chunk, first, size).product
             if right:
                 dP += through_the_pair(saved.products, other, sums.dproducts, pair, True, plan)
             else:
                 dP += through_the_pair(saved.products, other, sums.dproducts, pair, False, plan)
             total += tl.load(sums.dtotals + pair)
-        digits, unit = scaled_to_fit(dP, vectors.dtype.element_ty)
+        digits, unit = scaled_to_fit(dP, saved.keys.dtype.element_ty)
         if right:
             tl.store(tl.trans(matrix(dproducts.digits, chunk.index, plan)), digits)
         else:
@@ -100,13 +114,18 @@ def path_join_backward_kernel(
         tl.store(dtotals + chunk.index, total)
 
 
-def join_backward(call: PathCall, saved: Saved, carried: Carried, pairs: BlockSums, level: int) -> BlockSums:
+def join_backward(
+    call: PathCall, saved: Saved, carried: Carried, crossed: Crossed, pairs: BlockSums, sweep: range, level: int
+) -> BlockSums:
     """The sums of the level above, with `dproducts` and `dtotals` brought down to `level`.
 
     Those two get new room, as both blocks of a pair read the pair's.
     """
     dproducts, dtotals = empty_scaled(call, call.BK), call.per_chunk(1)
-    call.launch(path_join_backward_kernel, call.settings.tree, saved, carried.vectors, pairs, dproducts, dtotals, level)
+    call.launch(
+        path_join_backward_kernel, call.settings.join_backward, saved, carried, crossed, pairs, dproducts, dtotals,
+        sweep.start, level,
+    )
     return BlockSums(
         dq=pairs.dq, dk=pairs.dk, dv=pairs.dv, dfrom_start=pairs.dfrom_start, dto_end=pairs.dto_end,
         dproducts=dproducts, dtotals=dtotals,

@@ -25,7 +25,7 @@ from fla_edu.ops.path.settings import STREAMING
 from fla_edu.runtime.replay import recorded
 
 SMALLEST_UNIT = tl.constexpr(2.0**-50)  # so that a product of two is not 0
-LIFT = tl.constexpr(14)  # the backward's softmax weights are times 2^LIFT, or the small ones would be lost in float16
+LIFT = tl.constexpr(14)  # the softmax's weights are times 2^LIFT, or the small ones would be lost in float16
 LOWER = tl.constexpr(2.0**-LIFT.value)  # undoes that
 
 
@@ -46,9 +46,9 @@ class Scaled(NamedTuple):
     units: Buffer
 
 
-def empty_scaled(call: PathCall, rows: int) -> Scaled:
-    """Room for tiles of `[rows, BK]`."""
-    return Scaled(digits=call.per_chunk(rows * call.BK, call.working_dtype), units=call.per_chunk(1))
+def empty_scaled(call: PathCall, rows: int, depth: int = 1) -> Scaled:
+    """Room for tiles of `[rows, BK]`, at `depth` levels."""
+    return Scaled(digits=call.per_chunk(depth * rows * call.BK, call.working_dtype), units=call.per_chunk(depth))
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -58,11 +58,12 @@ def path_measure_kernel(
 ) -> None:
     """`largest = max |x|`, over the finite entries of a sequence and head, for `x = first` and for `x = second`.
 
-    The grid is (head, chunk), and a program owns one. A maximum is the same in any order of atomics. Lesson 10.
+    The grid is (head, chunk), and a program owns one. A maximum is the same in any order of atomics. `second` has the
+    heads of `k`, and is left to the first head of each group. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists:
-        for n in tl.static_range(2):
+    for n in tl.static_range(2):
+        if chunk.exists & (n * chunk.head % plan.GROUP == 0):
             x = tl.abs(load_chunk(second if n else first, chunk, WIDTH, TILE, plan).to(tl.float32))
             bits = tl.max(tl.where(x < float("inf"), x, 0.0)).to(tl.int32, bitcast=True)  # ordered as the floats are
             tl.atomic_max(largest + 2 * chunk.stream + n, bits, sem="relaxed")
@@ -78,7 +79,7 @@ def new_largest(call: PathCall) -> Tensor:
 
 
 def measure(call: PathCall, first: View, second: View, *, width: int, padded: int) -> Tensor:
-    """`[N, H, 2]`: the bits of the largest entries of `q` and `k`, or of `v` and `do`."""
+    """`[N, H, 2]`: the bits of the largest entries of `q` and `k`, or of `do` and `v`."""
     largest = new_largest(call)
     call.launch(path_measure_kernel, STREAMING, first, second, largest, width, padded)
     return largest
@@ -91,21 +92,22 @@ def power_below(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measured(largest: tl.tensor, chunk: PathChunk) -> tuple[tl.tensor, tl.tensor]:
+def measured(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
     """The units of the two tensors that `measure` saw."""
-    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * chunk.stream + 1))
+    leader = chunk.stream - chunk.head % plan.GROUP
+    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * leader + 1))
 
 
 @triton.jit
-def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor) -> Units:
-    q, k = measured(saved.largest, chunk)
+def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> Units:
+    q, k = measured(saved.largest, chunk, plan)
     return Units(q=q, k=k, score=q * k * scale * LOG2_E)
 
 
 @triton.jit
 def ds_unit(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
     """A bound on `|do . (v - o)| / 2`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit."""
-    v, do = measured(largest, chunk)
+    do, v = measured(largest, chunk, plan)
     return do * v * (4 * plan.BV)
 
 
