@@ -1,116 +1,83 @@
-"""Steps 6 and 8 of `naive.py`: at each level of a sweep, the right blocks attend to the left blocks.
+"""Steps 6 to 8 of `naive.py`: at each level of a sweep, the right blocks attend to the left blocks.
 
 `tree.py` has brought the keys to where they meet the queries, so the inner loop is that of plain flash attention, with
-no causal mask and no Householder matrix. A program keeps its queries and their softmax in registers from level to level.
+no causal mask and no Householder matrix. A program keeps its queries and their softmax from level to level.
 """
 
-from typing import NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, store_rows
+from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
-from fla_edu.ops.path.chunks import PathChunk, matrix, own_chunk, tile
-from fla_edu.ops.path.meeting import Meeting, either, load_own, load_own_numbers, meeting, own_rows, store_own
+from fla_edu.ops.path.chunks import chunk_row, chunk_tile, matrix, own_chunk, store_chunk, tile
+from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
-
-class Running(NamedTuple):
-    """An online softmax. Its weights are `2 ** (score - highest + LIFT)`."""
-
-    highest: tl.tensor
-    weight: tl.tensor  # their sum
-    o: tl.tensor  # and that of the weighted values
-
-
-@triton.jit
-def attend_to_block(
-    so_far: Running, q: tl.tensor, from_start: tl.tensor, unit: tl.tensor, values: Head, carried: Carried,
-    chunk: PathChunk, m: Meeting, depth: tl.tensor, COLUMNS: tl.constexpr, plan: PathPlan,
-) -> Running:
-    """Goes on with a softmax, over the keys of the left block."""
-    highest, weight, o = so_far.highest, so_far.weight, so_far.o
-    keys = carried_row(chunk, depth, True, plan) + m.distance
-    to_end = carried.gates + carried_row(chunk, depth, False, plan) + m.distance
-    j, columns = tl.arange(0, COLUMNS), tl.arange(0, plan.BV)
-    tl.assume(m.tokens > 0)
-    for first in tl.range(0, m.tokens, COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
-        gates = tl.load(to_end + first + j)[None, :]
-        k = tl.load(tile(carried.keys, keys + first, COLUMNS, plan.BK))
-        v = load_rows(values, Rows(start=chunk.start + m.distance + first, t=j, size=COLUMNS), columns, plan.V)
-
-        # 6. The scores, less `from_start`, which is the same all along a row.
-        scores = unit * matmul(q, tl.trans(k)) + gates
-
-        # 8. The online softmax.
-        higher = tl.maximum(highest, tl.max(scores, 1) + from_start)
-        weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
-        shrink = tl.exp2(highest - higher)
-        if plan.TRICK & 1:
-            weight = matmul(weights, tl.full((COLUMNS, 16), 1.0, tl.float32).to(v.dtype), shrink[:, None] * weight)
-        else:
-            weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded, so that `o` is a true mean
-        o = matmul(weights, v, shrink[:, None] * o)
-        highest = higher
-    return Running(highest=highest, weight=weight, o=o)
+NARROWEST = tl.constexpr(16)  # the columns of the smallest product
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_attention_kernel(
-    v_in: View, out: View, saved: Saved, carried: Carried, scale: tl.tensor, bottom: tl.tensor, top: tl.tensor,
-    keep: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
-    plan: PathPlan,
+    v_in: View, out: View, saved: Saved, carried: Carried, left_over: tl.tensor, scale: tl.tensor, bottom: tl.tensor,
+    top: tl.tensor, keep: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`o = merge(o, softmax(right.q left.k^T + gates) left.v)` at each level of a sweep, and the same for `lse`.
 
-    The grid is (head, `ROWS` tokens), and a program owns their queries. Lesson 10.
+    The grid is (head, chunk), and a program owns the queries of one. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
-    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
-        unit = units_of(saved, chunk, scale, plan).score
+    works = chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0))
+    if left_over is not None:
+        works &= tl.load(left_over + chunk.index, works, 0) != 0
+    if works:
+        units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
-        rows, real = own_rows(chunk, plan)
-        own = chunk.index * plan.CHUNK
-        q, from_start = load_own(saved.queries, own, real, plan.BK), load_own_numbers(saved.from_start, own, real)
-        so_far = Running(
-            highest=load_own_numbers(saved.lse, own, real),
-            weight=tl.full((plan.ROWS, 16), 1 / LOWER, tl.float32) if plan.TRICK & 1 else tl.full((plan.ROWS,), 1 / LOWER, tl.float32),
-            o=load_own(saved.o, own, real, plan.BV) * (1 / LOWER),
-        )
-        for level in tl.range(top, disable_licm=plan.TRICK & 4 != 0):
+        j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        ones = tl.full((plan.COLUMNS, NARROWEST), 1.0, tl.float32).to(v_in.data.dtype.element_ty)
+        q = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
+        from_start = tl.load(chunk_row(saved.from_start, chunk, plan))
+        highest = tl.load(chunk_row(saved.lse, chunk, plan))
+        weight = tl.full((plan.CHUNK, NARROWEST), 1 / LOWER, tl.float32)
+        o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * (1 / LOWER)
+        for level in range(top):
             m = meeting(chunk, level, True, plan)
             if m.works:
-                # 6, 8. This level's keys, unless an earlier sweep has had them.
-                if level >= bottom:
-                    gates = either(m, from_start, -float("inf"), plan)
-                    if plan.COLUMNS > plan.CHUNK and level == 0:
-                        so_far = attend_to_block(
-                            so_far, q, gates, unit, values, carried, chunk, m, level - bottom, plan.CHUNK, plan
-                        )
-                    else:
-                        so_far = attend_to_block(
-                            so_far, q, gates, unit, values, carried, chunk, m, level - bottom, plan.COLUMNS, plan
-                        )
+                keys = carried_row(chunk, level - bottom, True, plan) + m.distance
+                to_end = carried.gates + carried_row(chunk, level - bottom, False, plan) + m.distance
+                tokens = tl.where(level < bottom, 0, m.tokens)  # an earlier sweep has had those
+
+                # 6. This level's scores, a tile at a time, under an online softmax.
+                for first in tl.range(0, tokens, plan.COLUMNS, num_stages=plan.STAGES):
+                    k = tl.load(tile(carried.keys, keys + first, plan.COLUMNS, plan.BK))
+                    rows = Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS)
+                    v = load_rows(values, rows, columns, plan.V)
+                    scores = units.score * matmul(q, tl.trans(k)) + tl.load(to_end + first + j)[None, :]
+                    higher = tl.maximum(highest, tl.max(scores, 1) + from_start)
+                    weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
+                    shrink = tl.exp2(highest - higher)[:, None]
+                    weight = matmul(weights, ones, shrink * weight)  # as rounded, so that `o` is a true mean
+                    o = matmul(weights, v, shrink * o)
+                    highest = higher
 
                 # 7. The queries cross the block, if more keys lie beyond it.
                 if chunk.number >> level > 1:
-                    crossed = matmul(q, tl.load(matrix(saved.products, m.node.product, plan))).to(q.dtype)
-                    q = either(m, crossed, q, plan)
-                    from_start += either(m, tl.load(saved.totals + m.node.total), 0.0, plan)
+                    q = matmul(q, tl.load(matrix(saved.products, m.node.product, plan))).to(q.dtype)
+                    from_start += tl.load(saved.totals + m.node.total)
 
-        weight = tl.max(so_far.weight, 1) if plan.TRICK & 1 else so_far.weight
-        o = so_far.o * (1 / weight)[:, None]
+        total = tl.max(weight, 1)  # its columns are all the same
+        o *= (1 / total)[:, None]
         final = chunk.number >> top == 0
         if final:
-            store_rows(head_of(out, chunk.batch, chunk.head), rows, tl.arange(0, plan.BV), plan.V, o)
+            store_chunk(out, chunk, plan.V, o, plan)
         if (keep != 0) | ~final:
             tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
-            store_own(saved.o, own, real, o)
-            store_own(saved.lse, own, real, so_far.highest + tl.log2(weight * LOWER))
+            tl.store(chunk_tile(saved.o, chunk, plan.BV, plan), o)
+            tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(total * LOWER))
 
 
 def attend(
@@ -120,7 +87,10 @@ def attend(
 
     Only a backward needs those in `saved` as well, and asks to `keep` them.
     """
-    call.launch(
-        path_attention_kernel, call.settings.attention, v, call.view(into), saved, carried, scale, sweep.start,
-        sweep.stop, int(keep),
-    )
+    tensors, numbers = (v, call.view(into), saved, carried), (scale, sweep.start, sweep.stop, int(keep))
+    left_over = None
+    if call.on_hopper and v.data.dtype == torch.bfloat16:
+        from fla_edu.ops.path.hopper.attention import attend_without_maximum
+
+        left_over = attend_without_maximum(call, *tensors, numbers)
+    call.launch(path_attention_kernel, call.settings.attention, *tensors, left_over, *numbers)

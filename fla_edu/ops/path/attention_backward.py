@@ -5,27 +5,18 @@ but need atomics. The keys' is PaTH's slowest kernel, then the queries' and the 
 three take over half of the time.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from fla_edu.ops.common.tiles import Buffer, Rows, View, head_of, load_rows
+from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
-from fla_edu.ops.path.chunks import PathChunk, chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
-from fla_edu.ops.path.meeting import Meeting, either, load_own, load_own_numbers, meeting, own_rows, store_own
-from fla_edu.ops.path.records import Saved
+from fla_edu.ops.path.chunks import chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
+from fla_edu.ops.path.meeting import Meeting, meeting
+from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import STREAMING
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
 from fla_edu.ops.path.units import Scaled, ds_unit, matmul, measure, scaled_to_fit, units_of
-
-
-class WholeRows(NamedTuple):
-    """What a tile of `ds` needs to know of the rest of its rows, besides `lse`."""
-
-    largest: Buffer  # [N, H, 2]: the largest entries of `do` and `v`, for `ds_unit`
-    means: Buffer  # [index, CHUNK]: `do . o`, in that unit
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -52,20 +43,17 @@ def whole_rows(call: PathCall, v: View, do: View, saved: Saved) -> WholeRows:
 
 @triton.jit
 def load_scaled(x: Scaled, row: tl.tensor, wanted: tl.tensor, plan: PathPlan) -> tl.tensor:
-    """The program's rows of `x`, in float32."""
-    units = tl.load(x.units + row // plan.CHUNK + tl.arange(0, plan.ROWS) // plan.CHUNK, wanted, other=0.0)
-    return units[:, None] * load_own(x.digits, row, wanted, plan.BK).to(tl.float32)
+    """The chunk of `x` that starts at `row`, in float32. Zeros if it is not `wanted`."""
+    digits = tl.load(tile(x.digits, row, plan.CHUNK, plan.BK), wanted, 0.0)
+    return tl.load(x.units + row // plan.CHUNK, wanted, 0.0) * digits.to(tl.float32)
 
 
 @triton.jit
-def store_scaled(
-    x: Scaled, row: tl.tensor, wanted: tl.tensor, rows: tl.tensor, plan: PathPlan
-) -> tuple[tl.tensor, tl.tensor]:
-    """The reverse. Returns the digits, and the one unit that all the program's chunks get."""
-    t = tl.arange(0, plan.ROWS)
-    digits, unit = scaled_to_fit(rows, x.digits.dtype.element_ty)
-    store_own(x.digits, row, wanted, digits)
-    tl.store(x.units + row // plan.CHUNK + t // plan.CHUNK, unit, wanted & (t % plan.CHUNK == 0))
+def store_scaled(x: Scaled, row: tl.tensor, chunk: tl.tensor, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
+    """The reverse. Returns the digits and the unit."""
+    digits, unit = scaled_to_fit(chunk, x.digits.dtype.element_ty)
+    tl.store(tile(x.digits, row, plan.CHUNK, plan.BK), digits)
+    tl.store(x.units + row // plan.CHUNK, unit)
     return digits, unit
 
 
@@ -76,9 +64,9 @@ def cross_back(
 ) -> tl.tensor:
     """`dk @ P` or `dq @ P^T`, for the neighbour's `P`. Leaves what that block's own gradient needs in `crossed`."""
     P = tl.load(matrix(saved.products, m.node.product, plan))
-    digits, unit = store_scaled(crossed.dx, row, m.part, dx, plan)
-    store_own(crossed.dgates, row, m.part, dgates)
-    return either(m, unit * matmul(digits, P if KEYS else tl.trans(P)), dx, plan)
+    digits, unit = store_scaled(crossed.dx, row, dx, plan)
+    tl.store(crossed.dgates + row + tl.arange(0, plan.CHUNK), dgates)
+    return unit * matmul(digits, P if KEYS else tl.trans(P))
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -89,29 +77,27 @@ def path_queries_kernel(
 ) -> None:
     """`dq = ds left.k + dq left.P^T`, for `ds = weights * (do left.v^T - mean)`. `dfrom_start` gains the rows' sums.
 
-    The grid is (head, `ROWS` tokens). A program takes their queries down through a sweep. Lesson 11.
+    The grid is (head, chunk). A program takes the queries of one down through a sweep. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
-    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
+    if chunk.exists & outside(chunk, 1 << bottom)[0]:
         units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
         per_unit = 1 / ds_unit(whole.largest, chunk, plan)
-        j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
-        rows, real = own_rows(chunk, plan)
-        own = chunk.index * plan.CHUNK
-        do = load_rows(head_of(do_in, chunk.batch, chunk.head), rows, columns, plan.V)
-        mean = load_own_numbers(whole.means, own, real)[:, None]
-        begun = real & outside(chunk, 1 << top)[0]  # by a higher sweep
-        dq, dgates = load_scaled(sums.dq, own, begun, plan), load_own_numbers(sums.dfrom_start, own, begun)
-        for down in tl.range(top - bottom, disable_licm=plan.TRICK & 4 != 0):
+        t, j, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        do = load_chunk(do_in, chunk, plan.V, plan.BV, plan)
+        mean = tl.load(chunk_row(whole.means, chunk, plan))[:, None]
+        own, begun = chunk.index * plan.CHUNK, outside(chunk, 1 << top)[0]  # by a higher sweep
+        dq, dgates = load_scaled(sums.dq, own, begun, plan), tl.load(sums.dfrom_start + own + t, begun, 0.0)
+        for down in tl.range(top - bottom, disable_licm=True):  # addresses kept for all levels would spill
             level = top - 1 - down
             m = meeting(chunk, level, True, plan)
             if m.works:
                 tl.assume(m.tokens > 0)
                 row = carried_row(chunk, level - bottom, False, plan)
                 keys = carried_row(chunk, level - bottom, True, plan) + m.distance
-                q = load_own(carried.queries, row, m.part, plan.BK)
-                offset = either(m, load_own_numbers(carried.gates, row, m.part), -float("inf"), plan)[:, None]
+                q = tl.load(tile(carried.queries, row, plan.CHUNK, plan.BK))
+                offset = tl.load(carried.gates + row + t)[:, None]
 
                 # 10. What the higher levels found is for queries that had crossed the left block.
                 before, _ = outside(chunk, 2 << level)
@@ -119,7 +105,7 @@ def path_queries_kernel(
                     dq = cross_back(dq, dgates, saved, crossed, row, m, False, plan)
 
                 # 9. This level's scores, a tile at a time. `offset` is `from_start - lse + LIFT`.
-                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
+                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=plan.STAGES):
                     k = tl.load(tile(carried.keys, keys + first, plan.COLUMNS, plan.BK))
                     tokens = Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS)
                     v = load_rows(values, tokens, columns, plan.V)
@@ -129,8 +115,8 @@ def path_queries_kernel(
                     dgates += tl.sum(ds, 1)
                     dq = matmul(ds, k, dq)
         tl.debug_barrier()  # every warp has read what is overwritten next
-        store_scaled(sums.dq, own, real, dq, plan)
-        store_own(sums.dfrom_start, own, real, dgates)
+        store_scaled(sums.dq, own, dq, plan)
+        tl.store(sums.dfrom_start + own + t, dgates)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -141,28 +127,26 @@ def path_keys_kernel(
 ) -> None:
     """`dk = ds^T right.q + dk right.P`, and `dv += weights^T do`. `dto_end` gains the sums of the columns of `ds`.
 
-    The grid is (head, `ROWS` tokens). A program takes their keys and values down through a sweep. Lesson 11.
+    The grid is (head, chunk). A program takes the keys and values of one down through a sweep. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists & outside(chunk, 1 << bottom)[1]:
         units = units_of(saved, chunk, scale, plan)
         do_head = head_of(do_in, chunk.batch, chunk.head)
         per_unit = 1 / ds_unit(whole.largest, chunk, plan)
-        i, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
-        rows, real = own_rows(chunk, plan)
-        own = chunk.index * plan.CHUNK
-        v = load_rows(head_of(v_in, chunk.batch, chunk.head), rows, columns, plan.V)
-        begun = real & outside(chunk, 1 << top)[1]  # by a higher sweep
-        dk, dgates = load_scaled(sums.dk, own, begun, plan), load_own_numbers(sums.dto_end, own, begun)
-        dv = load_own(sums.dv, own, begun, plan.BV)
-        for down in tl.range(top - bottom, disable_licm=plan.TRICK & 4 != 0):
+        t, i, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
+        v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
+        own, begun = chunk.index * plan.CHUNK, outside(chunk, 1 << top)[1]  # by a higher sweep
+        dk, dgates = load_scaled(sums.dk, own, begun, plan), tl.load(sums.dto_end + own + t, begun, 0.0)
+        dv = tl.load(chunk_tile(sums.dv, chunk, plan.BV, plan), begun, 0.0)
+        for down in tl.range(top - bottom, disable_licm=True):  # addresses kept for all levels would spill
             level = top - 1 - down
             m = meeting(chunk, level, False, plan)
             if m.works:
                 tl.assume(m.tokens > 0)
                 row = carried_row(chunk, level - bottom, False, plan)
-                k = load_own(carried.keys, carried_row(chunk, level - bottom, True, plan), m.part, plan.BK)
-                to_end = either(m, load_own_numbers(carried.gates, row, m.part), -float("inf"), plan)[:, None]
+                k = tl.load(tile(carried.keys, carried_row(chunk, level - bottom, True, plan), plan.CHUNK, plan.BK))
+                to_end = tl.load(carried.gates + row + t)[:, None]
 
                 # 10. What the higher levels found is for keys that had crossed the right block.
                 _, after = outside(chunk, 2 << level)
@@ -170,26 +154,22 @@ def path_keys_kernel(
                     dk = cross_back(dk, dgates, saved, crossed, row, m, True, plan)
 
                 # 9. This level's scores, a tile at a time, with a row for each key.
-                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=None if plan.TRICK & 2 else plan.STAGES):
+                for first in tl.range(0, m.tokens, plan.COLUMNS, num_stages=plan.STAGES):
                     ahead = m.distance + first
                     q = tl.load(tile(carried.queries, row + ahead, plan.COLUMNS, plan.BK))
-                    do = load_rows(do_head, Rows(start=chunk.start + ahead, t=i, size=m.tokens - first), columns, plan.V)
-                    offset = tl.load(carried.gates + row + ahead + i)[None, :]
+                    tokens = Rows(start=chunk.start + ahead, t=i, size=m.tokens - first)
+                    do = load_rows(do_head, tokens, columns, plan.V)
                     scoresT = units.score * matmul(k, tl.trans(q)) + to_end
-                    weightsT = tl.exp2(scoresT + offset)
-                    mean = tl.load(whole.means + own + ahead + i)[None, :]
-                    if not plan.TRICK & 1:
-                        dv = matmul(weightsT, do, dv)
+                    weightsT = tl.exp2(scoresT + tl.load(carried.gates + row + ahead + i)[None, :])
+                    dv = matmul(weightsT, do, dv)
                     dweightsT = per_unit * matmul(v, tl.trans(do))
-                    dsT = weightsT * (dweightsT - mean)
+                    dsT = weightsT * (dweightsT - tl.load(whole.means + own + ahead + i)[None, :])
                     dgates += tl.sum(dsT, 1)
-                    if plan.TRICK & 1:
-                        dv = matmul(weightsT, do, dv)
                     dk = matmul(dsT, q, dk)
         tl.debug_barrier()  # every warp has read what is overwritten next
-        store_scaled(sums.dk, own, real, dk, plan)
-        store_own(sums.dv, own, real, dv)
-        store_own(sums.dto_end, own, real, dgates)
+        store_scaled(sums.dk, own, dk, plan)
+        tl.store(chunk_tile(sums.dv, chunk, plan.BV, plan), dv)
+        tl.store(sums.dto_end + own + t, dgates)
 
 
 def attend_backward(
@@ -198,5 +178,10 @@ def attend_backward(
 ) -> None:
     """Brings the sums that belong to tokens down to the bottom of the `sweep`, in place, and fills in `crossed`."""
     arguments = v, do, saved, carried, crossed, into, whole, scale, sweep.start, sweep.stop
-    call.launch(path_queries_kernel, call.settings.queries, *arguments)
-    call.launch(path_keys_kernel, call.settings.keys, *arguments)
+    if call.on_hopper:
+        from fla_edu.ops.path.hopper import attention_backward
+
+        attention_backward.attend_backward(call, *arguments)
+    else:
+        call.launch(path_queries_kernel, call.settings.queries, *arguments)
+        call.launch(path_keys_kernel, call.settings.keys, *arguments)

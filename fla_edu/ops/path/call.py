@@ -8,6 +8,7 @@ from torch import Tensor
 from fla_edu.ops.common.pieces import divide, new_output
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Constant, View, optional_view, view
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path.records import Inputs
 from fla_edu.ops.path.settings import PathTiles, choose, padded
 from fla_edu.runtime import hardware
@@ -55,6 +56,7 @@ class PathCall:
         self.V, self.group = x.v.shape[3], self.H // max(x.k.shape[2], 1)
         self.BK, self.BV = padded(self.K, x.q.dtype), padded(self.V, x.q.dtype)
         self.settings = choose(hardware.describe(x.q.device), x.q.dtype, self.BK, self.BV)
+        self.on_hopper = x.q.dtype != torch.float32 and self.settings.chunk == 64 and not choice.untested(x.q.device)
         self.chunks = divide(x.q, x.cu_seqlens, self.settings.chunk)
         # bfloat16 has too few digits for a vector that is rounded several times, and then goes into an exponent.
         self.working_dtype = torch.float32 if x.q.dtype == torch.float32 else torch.float16

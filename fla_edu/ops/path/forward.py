@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fla_edu.ops.path.attention import attend
 from fla_edu.ops.path.call import PathCall
-from fla_edu.ops.path.leaves import leaf_products, prepare
+from fla_edu.ops.path.leaves import prepare
 from fla_edu.ops.path.records import Inputs, Options, Saved
 from fla_edu.ops.path.tree import carry, empty_carried, join, key_cache
 from fla_edu.ops.path.units import measure, new_largest
@@ -28,8 +28,7 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     views = call.views(x)
     largest = measure(call, views.q, views.k, width=call.K, padded=call.BK)
     saved = room_to_save(call, largest)
-    rests = leaf_products(call, views, saved)  # steps 1, 2 and 5, for X and P
-    prepare(call, views, saved, options.scale)  # steps 2 to 5, for all else
+    rests = prepare(call, views, saved, options.scale)  # steps 1 to 5
     for level in range(call.levels - 1):
         join(call, saved, rests, level)  # step 7, for P and total
     del rests

@@ -22,7 +22,7 @@ from fla_edu.ops.path.chunks import (
     shared_tile,
 )
 from fla_edu.ops.path.records import Saved
-from fla_edu.ops.path.units import fine_matmul, in_unit, load_factors, matmul, units_of
+from fla_edu.ops.path.units import fine_matmul, in_unit, load_factors, matmul, rounded_to, split, units_of
 
 LOWEST_GATE = tl.constexpr(naive.LOWEST_GATE)
 # The least scaled gate. No score makes up for it, and 48 bits still hold the small gates beside it.
@@ -36,10 +36,10 @@ def store_product(products: tl.tensor, rests: tl.tensor, node: tl.tensor, P: tl.
     Hundreds of products multiply, so the joins need the digits of both, and get them with no splitting in their loop.
     The carries read the first alone.
     """
-    rounded = P.to(products.dtype.element_ty)
+    rounded, rest = split(P, products.dtype.element_ty)
     tl.store(matrix(products, node, plan), rounded)
     if rests is not None:
-        tl.store(matrix(rests, node, plan), (P - rounded.to(tl.float32)).to(rounded.dtype))
+        tl.store(matrix(rests, node, plan), rest)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -75,23 +75,19 @@ def path_product_kernel(
         store_product(saved.products, rests, 2 * chunk.shared, P, plan)
 
 
-def leaf_products(call: PathCall, x: InputViews, saved: Saved) -> Tensor | None:
-    """Fills in `saved.inverses` and the leaves' `saved.products`. Returns the rests, with room for the other nodes'."""
-    in_float32 = call.working_dtype == torch.float32
-    rests = None if in_float32 else call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True)
-    call.launch(path_product_kernel, call.settings.product, x.w, x.beta, saved, rests, shared=True)
-    return rests
+@triton.jit
+def in_base_2(gates: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    gates = tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates) * scale * LOG2_E
+    return tl.where(gates < FLOOR, FLOOR, gates)
 
 
 @triton.jit
 def scaled_gates(g: View, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> tl.tensor:
-    """In base 2. Without gates they are zeros, and the other kernels need not know."""
+    """Without gates they are zeros, and the other kernels need not know."""
     if g is None:
         return tl.zeros((plan.CHUNK,), tl.float32)
     else:
-        gates = load_tokens(g, chunk.batch, chunk.head, rows_of(chunk, plan))
-        gates = tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates) * scale * LOG2_E
-        return tl.where(gates < FLOOR, FLOOR, gates)
+        return in_base_2(load_tokens(g, chunk.batch, chunk.head, rows_of(chunk, plan)), scale)
 
 
 @triton.jit
@@ -162,12 +158,21 @@ def path_prepare_kernel(
             # 4. The first part of the softmax.
             scores = scores_inside(q, k, minus_U, E, G, units.score)
             highest = tl.max(scores, 1)
-            weights = tl.exp2(scores - highest[:, None]).to(v.dtype)
-            weight = tl.sum(weights.to(tl.float32), 1)  # as rounded, so that `o` is a true mean of the values
+            weights = rounded_to(tl.exp2(scores - highest[:, None]), v.dtype)
+            weight = tl.sum(weights, 1)  # as rounded, so that `o` is a true mean of the values
             tl.store(chunk_tile(saved.o, own, plan.BV, plan), matmul(weights, v) * (1 / weight)[:, None])
             tl.store(chunk_row(saved.lse, own, plan), highest + tl.log2(weight))
 
 
-def prepare(call: PathCall, x: InputViews, saved: Saved, scale: float) -> None:
-    """Fills in all else that `saved` has of the leaves."""
-    call.launch(path_prepare_kernel, call.settings.prepare, x.q, x.k, x.v, x.w, x.beta, x.g, saved, scale, shared=True)
+def prepare(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor | None:
+    """Fills in all that `saved` has of the leaves. Returns their products' rests, with room for the other nodes'."""
+    in_float32 = call.working_dtype == torch.float32
+    rests = None if in_float32 else call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True)
+    if call.on_hopper:
+        from fla_edu.ops.path.hopper.leaves import leaves
+
+        leaves(call, x, saved, rests, scale)
+    else:
+        call.launch(path_product_kernel, call.settings.product, x.w, x.beta, saved, rests, shared=True)
+        call.launch(path_prepare_kernel, call.settings.prepare, *x, saved, scale, shared=True)
+    return rests

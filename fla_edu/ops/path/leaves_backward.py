@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fla_edu.ops.common.products import float16_unit
 from fla_edu.ops.common.tiles import View, head_of, load_rows, optional_view
-from fla_edu.ops.path.attention_backward import WholeRows
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
     PathChunk,
@@ -24,7 +23,7 @@ from fla_edu.ops.path.chunks import (
     store_chunk,
 )
 from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
-from fla_edu.ops.path.records import Inputs, Saved
+from fla_edu.ops.path.records import Inputs, Saved, WholeRows
 from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LIFT, LOWER, ds_unit, in_unit, load_factors, matmul, units_of
 from fla_edu.runtime.replay import empty, recorded

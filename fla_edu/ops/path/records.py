@@ -47,6 +47,13 @@ class Saved(NamedTuple):
     lse: Buffer  # [index, CHUNK]
 
 
+class WholeRows(NamedTuple):
+    """What a tile of `ds` needs to know of the rest of its rows, besides `lse`."""
+
+    largest: Buffer  # [N, H, 2]: the largest entries of `do` and `v`, for `ds_unit`
+    means: Buffer  # [index, CHUNK]: `do . o`, in that unit
+
+
 class CacheTensors(NamedTuple):
     """What a decode step changes in place. `PathCache` documents them."""
 

@@ -32,8 +32,12 @@ class Settings(NamedTuple):
     keys: PathTiles
     inside: PathTiles
     gradients: PathTiles
+    hopper_leaves: PathTiles = PathTiles(4)
+    hopper_attention: PathTiles = PathTiles(8, 3, 128, 64, None, 32)
+    hopper_queries: PathTiles = PathTiles(4, 2, 64, 64)
+    hopper_keys: PathTiles = PathTiles(4, 2, 64, 64)
     forward_depth: int = 6
-    backward_depth: int = 3
+    backward_depth: int = 6
 
 
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
@@ -68,7 +72,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
             tree=PathTiles(warps=8), carry=PathTiles(warps=4), join_backward=PathTiles(warps=8),
             attention=loop,
             queries=PathTiles(warps=4, stages=2, rows=64, columns=64),
-            keys=PathTiles(warps=8, stages=3, rows=128, columns=64),  # the only kernel that gains from 128 rows
+            keys=PathTiles(warps=4, stages=2, rows=64, columns=64),
             inside=PathTiles(warps=4),
             gradients=PathTiles(warps=8),
         )
@@ -81,8 +85,8 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         product=leaf,
         prepare=leaf,
         tree=PathTiles(warps=4), carry=PathTiles(warps=4), join_backward=PathTiles(warps=4),
-        attention=loop,
-        queries=loop,
+        attention=loop._replace(registers=168),
+        queries=loop._replace(registers=168),
         keys=PathTiles(warps=4, stages=3, rows=64, columns=64, registers=168),
         inside=leaf,
         gradients=PathTiles(warps=4),

@@ -27,6 +27,7 @@ from fla_edu.ops.path.chunks import (
     tile,
 )
 from fla_edu.ops.path.leaves import store_product
+from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.units import LIFT, matmul, units_of
 
@@ -42,7 +43,7 @@ def path_join_kernel(
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     size = 1 << level
-    if chunk.exists & (chunk.number % (2 * size) == size):
+    if chunk.exists & (chunk.number % (2 * size) == size) & (chunk.number > size):  # nothing crosses a first block
         left = node(chunk, chunk.number - size, size)
         right = node(chunk, chunk.number, size)
         both = node(chunk, chunk.number - size, 2 * size)
@@ -84,14 +85,10 @@ def empty_carried(call: PathCall, depth: int, *, with_queries: bool) -> Carried:
 @triton.jit
 def carried_row(chunk: PathChunk, depth: tl.tensor, SHARED: tl.constexpr, plan: PathPlan) -> tl.tensor:
     """A chunk's first row in a buffer of a sweep, `depth` levels above its bottom."""
-    return (chunk.shared + depth * chunk.indices // plan.GROUP if SHARED else chunk.index + depth * chunk.indices) * plan.CHUNK
-
-
-@triton.jit
-def neighbour_of(chunk: PathChunk, level: tl.tensor, LATER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first chunk of the neighbouring block, and whether it exists and lies on the wanted side."""
-    first = ((chunk.number >> level) ^ 1) << level
-    return first, ((first > chunk.number) == LATER) & (first < chunk.chunks)
+    if SHARED:
+        return (chunk.shared + depth * (chunk.indices // plan.GROUP)) * plan.CHUNK
+    else:
+        return (chunk.index + depth * chunk.indices) * plan.CHUNK
 
 
 @triton.jit
@@ -104,12 +101,11 @@ def carry_chunk(
     They cross at most one block of each level: the neighbour of their own, if it lies in their direction.
     """
     for level in range(start, end):
-        first, crosses = neighbour_of(chunk, level, KEYS)
-        if crosses:
-            neighbour = node(chunk, first, 1 << level)
-            gates += tl.load(saved.totals + neighbour.total)
+        m = meeting(chunk, level, not KEYS, plan)
+        if m.works:
+            gates += tl.load(saved.totals + m.node.total)
             if not KEYS or chunk.head % plan.GROUP == 0:  # the group's first head carries the keys for all
-                P = tl.load(matrix(saved.products, neighbour.product, plan))
+                P = tl.load(matrix(saved.products, m.node.product, plan))
                 x = matmul(x, tl.trans(P) if KEYS else P).to(x.dtype)
     return x, gates
 
@@ -127,11 +123,11 @@ def carry_through(
     else:
         owns = chunk.exists
         x = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
-        gates, offset = tl.load(chunk_row(saved.from_start, chunk, plan)), LIFT - tl.load(chunk_row(saved.lse, chunk, plan))
+        gates = tl.load(chunk_row(saved.from_start, chunk, plan))
+        offset = LIFT - tl.load(chunk_row(saved.lse, chunk, plan))
     reached = 0 * bottom
     for level in range(bottom, top):
-        _, takes_part = neighbour_of(chunk, level, KEYS)
-        if takes_part:
+        if meeting(chunk, level, not KEYS, plan).works:
             x, gates = carry_chunk(x, gates, saved, chunk, reached, level, KEYS, plan)
             reached += level - reached
             row = carried_row(chunk, level - bottom, KEYS, plan)

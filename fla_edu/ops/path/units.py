@@ -124,16 +124,18 @@ def scaled_to_fit(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def load_factors(w: View, beta: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
-    """`w / unit`, `beta * unit^2` and `unit`, in float32: the same factors, with a `w` that is at most about 1 long.
-
-    The length of `w` would be a poor unit: it is a sum, and is usually 1, which lies right on a power of two.
-    """
-    x = load_chunk(w, chunk, plan.K, plan.BK, plan).to(tl.float32)
-    largest = tl.max(tl.abs(x), 1)
+def unit_of_direction(largest: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    """From the largest entry of a `w`. Its length is a sum, and is usually 1, which lies right on a power of two."""
     unit = tl.where(largest > 0, 4 * power_below(largest), 1.0)
+    return tl.where(tl.abs(beta) * unit * unit < 2.0**-10, 64 * unit, unit)  # or `beta * w` would underflow in float16
+
+
+@triton.jit
+def load_factors(w: View, beta: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
+    """`w / unit`, `beta * unit^2` and `unit`, in float32: the same factors, with a `w` that is at most about 1 long."""
+    x = load_chunk(w, chunk, plan.K, plan.BK, plan).to(tl.float32)
     strength = load_tokens(beta, chunk.batch, chunk.head, rows_of(chunk, plan))
-    unit *= tl.where(tl.abs(strength) * unit * unit < 2.0**-10, 64.0, 1.0)  # or `beta * w` would underflow in float16
+    unit = unit_of_direction(tl.max(tl.abs(x), 1), strength)
     return x * (1 / unit)[:, None], strength * unit * unit, unit
 
 
@@ -144,12 +146,30 @@ def matmul(x: tl.tensor, y: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def rounded_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A float32 tile with only the digits of `DTYPE`. This is faster than converting there and back."""
+    if DTYPE == tl.float32:
+        return x
+    else:
+        large = x * (1 << 23 - DTYPE.fp_mantissa_width)  # a sum with it has no room for the last digits of `x`
+        return (x + large) - large
+
+
+@triton.jit
+def split(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile in `DTYPE`, and what that has lost."""
+    high = x if x.dtype == DTYPE else rounded_to(x, DTYPE)
+    return high.to(DTYPE), (x - high).to(DTYPE)
+
+
+@triton.jit
 def fine_matmul(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x @ y` with the digits of float32. A float32 tile goes through float16 tensor cores as two summands."""
-    x_high, y_high = x.to(DTYPE), y.to(DTYPE)
     total = tl.zeros((x.shape[0], y.shape[1]), tl.float32)
+    x_high, x_rest = split(x, DTYPE)
+    y_high, y_rest = split(y, DTYPE)
     if x.dtype != DTYPE:
-        total = matmul(x - x_high.to(tl.float32), y_high, total)
+        total = matmul(x_rest, y_high, total)
     if y.dtype != DTYPE:
-        total = matmul(x_high, (y - y_high.to(tl.float32)).to(DTYPE), total)
+        total = matmul(x_high, y_rest, total)
     return matmul(x_high, y_high, total)

@@ -1,0 +1,100 @@
+"""The chunks that a program meets, one after another, on their way through a ring in shared memory."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fla_edu.ops.common.tiles import Buffer, Head
+from fla_edu.ops.engine.hopper.copies import whole_rows
+from fla_edu.ops.engine.hopper.machine import CHUNK, stage_of, tiles, vectors
+from fla_edu.ops.path.call import PathPlan
+from fla_edu.ops.path.chunks import PathChunk
+from fla_edu.ops.path.tree import carried_row
+from fla_edu.runtime.gluon import Shared, async_copy, async_load, barrier, gl, hopper, jit
+
+
+class Stream(NamedTuple):
+    """Its `n`th chunk has the number `first + step * n`."""
+
+    first: tl.tensor
+    step: tl.tensor
+    count: tl.tensor
+    own: tl.tensor  # the number of the program's chunk that meets them all
+    bottom: tl.tensor
+    vectors: Buffer  # the carried keys or queries
+    given: Head  # `v` or `do`
+    gates: Buffer
+    means: Buffer  # those of queries, and None with keys
+
+
+class Ring(NamedTuple):
+    vectors: Shared
+    given: Shared
+    gates: Shared
+    means: Shared
+
+
+@jit
+def new_ring(DTYPE: gl.constexpr, plan: PathPlan) -> Ring:
+    return Ring(
+        vectors=tiles(plan.STAGES, CHUNK, plan.BK, gl.float16), given=tiles(plan.STAGES, CHUNK, plan.BV, DTYPE),
+        gates=vectors(plan.STAGES, CHUNK), means=vectors(plan.STAGES, CHUNK),
+    )
+
+
+@jit
+def fetch(
+    tile: Shared, first: tl.tensor, stride: tl.tensor, rows: tl.tensor, WIDTH: gl.constexpr,
+    ALIGNED: gl.constexpr = True, skipped: tl.tensor = None,
+) -> None:
+    """Begin to copy so many `rows` into a tile, but for some `skipped` at the start. The rest of it becomes zeros.
+
+    A thread's rows are a fixed distance apart. Added last, that distance becomes part of the instruction.
+    """
+    LAYOUT: gl.constexpr = whole_rows(tile.shape[1], gl.num_warps())
+    APART: gl.constexpr = 256 * gl.num_warps() // tile.shape[1]
+    t = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    own, later = t & (APART - 1), t & -APART
+    pointers, inside = first + (own * stride + columns) + later * stride, (later < rows - own) & (columns < WIDTH)
+    if skipped is not None:
+        inside &= t >= skipped
+    if ALIGNED:
+        async_load(tile, pointers, inside)
+    else:
+        tile.store(gl.load(pointers, inside, other=0.0))
+
+
+@jit
+def request(ring: Ring, stream: Stream, n: tl.tensor, chunk: PathChunk, ALIGNED: gl.constexpr, plan: PathPlan) -> None:
+    """Begin to copy the stream's `n`th chunk. Past the end it is the last one again, so that the loop has no branch."""
+    number = stream.first + stream.step * gl.minimum(n, stream.count - 1)
+    # Two chunks meet at the level of the highest bit in which their numbers differ: a float's exponent.
+    depth = ((number ^ stream.own).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 127 - stream.bottom
+    distance = (number - chunk.number) * CHUNK
+    row = carried_row(chunk, depth, stream.means is None, plan) + distance
+    fetch(stage_of(ring.vectors, n), stream.vectors + row * plan.BK, plan.BK, CHUNK, plan.BK)
+    values = stream.given
+    tokens = CHUNK if stream.means is None else chunk.tokens - distance  # keys' chunks are whole
+    first = values.first + (chunk.start + distance) * values.stride
+    fetch(stage_of(ring.given, n), first, values.stride, tokens, plan.V, ALIGNED)
+    t = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    async_load(stage_of(ring.gates, n), stream.gates + (carried_row(chunk, depth, False, plan) + distance) + t, None)
+    if stream.means is not None:
+        async_load(stage_of(ring.means, n), stream.means + (chunk.index * CHUNK + distance) + t, None)
+    async_copy.commit_group()
+
+
+@jit
+def arrive(LATER: gl.constexpr, FENCE: gl.constexpr = True) -> None:
+    """Wait for all but so many `LATER` requests, and for the other warps. The tensor cores may then read the tiles."""
+    async_copy.wait_group(LATER)
+    if FENCE:
+        hopper.fence_async_shared()
+    barrier()
+
+
+@jit
+def along_rows(numbers: Shared, n: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
+    """A number for each token of the `n`th chunk, as `[1, CHUNK]`."""
+    return stage_of(numbers, n).load(gl.SliceLayout(0, LAYOUT))[None, :]
