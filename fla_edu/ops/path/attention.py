@@ -28,7 +28,8 @@ def path_attention_kernel(
 ) -> None:
     """`o = merge(o, softmax(right.q left.k^T + gates) left.v)` at each level of a sweep, and the same for `lse`.
 
-    The grid is (head, chunk), and a program owns the queries of one. Lesson 10.
+    The grid is (head, chunk), and a program owns the queries of one. After `hopper/attention.py`, only the chunks that
+    it has `left_over` are taken. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
     works = chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0))
@@ -89,8 +90,8 @@ def attend(
     """
     tensors, numbers = (v, call.view(into), saved, carried), (scale, sweep.start, sweep.stop, int(keep))
     left_over = None
-    if call.on_hopper and v.data.dtype == torch.bfloat16:
+    if call.hopper and v.data.dtype == torch.bfloat16:
         from fla_edu.ops.path.hopper.attention import attend_without_maximum
 
-        left_over = attend_without_maximum(call, *tensors, numbers)
+        left_over = attend_without_maximum(call, call.hopper, *tensors, numbers)
     call.launch(path_attention_kernel, call.settings.attention, *tensors, left_over, *numbers)

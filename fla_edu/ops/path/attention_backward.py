@@ -1,4 +1,4 @@
-"""Steps 9 and 10 of `naive.py`: the gradients of one level's scores, and of the queries and keys that made them.
+"""Steps 9 and 10 of `naive.py`: the gradients of a sweep's scores, and of the queries and keys that made them.
 
 The queries and the keys each have a kernel, which makes `ds` for itself. One kernel would save two products of seven,
 but need atomics. The keys' is PaTH's slowest kernel, then the queries' and the forward's attention. At `T = 4096` the
@@ -178,10 +178,10 @@ def attend_backward(
 ) -> None:
     """Brings the sums that belong to tokens down to the bottom of the `sweep`, in place, and fills in `crossed`."""
     arguments = v, do, saved, carried, crossed, into, whole, scale, sweep.start, sweep.stop
-    if call.on_hopper:
+    if call.hopper:
         from fla_edu.ops.path.hopper import attention_backward
 
-        attention_backward.attend_backward(call, *arguments)
+        attention_backward.attend_backward(call, call.hopper, *arguments)
     else:
         call.launch(path_queries_kernel, call.settings.queries, *arguments)
         call.launch(path_keys_kernel, call.settings.keys, *arguments)

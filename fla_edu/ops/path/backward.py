@@ -1,10 +1,11 @@
-"""The backward pass in Triton: `naive.tree_backward`, from the root down, with launches for each level.
+"""The backward pass in Triton: `naive.tree_backward`, from the root down, with launches for each sweep of levels.
 
-    10.       dP and dtotal, from a pair's and from the neighbour that crossed the block      tree_backward.py
     9, 10.    ds = weights * (do v^T - mean), and dq, dk and dv from it and from above        attention_backward.py
+    10.       dP and dtotal, from a pair's and from the neighbour that crossed the block      tree_backward.py
     11 to 14. from a leaf's gradients to those of its inputs                                  leaves_backward.py
 
-Each level's queries and keys are carried from the leaves again, by the forward's kernel.
+Each sweep's queries and keys are carried from the leaves again, by the forward's kernel. Every head of `q` has its own
+sums, which are added up at the end where heads share their keys.
 """
 
 from fla_edu.ops.common.pieces import add_partials
@@ -21,11 +22,8 @@ from fla_edu.runtime.replay import replayed
 
 def descend(call: PathCall, v: View, do: View, saved: Saved, whole: WholeRows, scale: float) -> BlockSums:
     """From the root to the leaves, whose gradients it returns."""
-    sums, depth = empty_sums(call), min(call.settings.backward_depth, call.levels)
-    if not depth:
-        return sums
-    carried, crossed = empty_carried(call, depth, with_queries=True), empty_crossed(call, depth)
-    for sweep in reversed(call.sweeps(depth)):
+    carried, crossed, sums = empty_carried(call, with_queries=True), empty_crossed(call), empty_sums(call)
+    for sweep in reversed(call.sweeps):
         carry(call, saved, sweep, into=carried)  # step 7 again
         attend_backward(call, v, do, saved, carried, whole, scale, sweep, into=sums, crossed=crossed)  # steps 9 and 10
         for level in reversed(sweep):

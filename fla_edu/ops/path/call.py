@@ -10,7 +10,7 @@ from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Constant, View, optional_view, view
 from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path.records import Inputs
-from fla_edu.ops.path.settings import PathTiles, choose, padded
+from fla_edu.ops.path.settings import DEPTH, PathTiles, choose, padded
 from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import empty
@@ -33,7 +33,6 @@ class PathPlan(NamedTuple):
     STAGES: Constant
     GROUP: Constant  # the heads of `q` that share a head of `k`
     HEADS: Constant  # those that a program owns: one, or the whole group
-    TRICK: Constant
 
 
 class InputViews(NamedTuple):
@@ -56,7 +55,7 @@ class PathCall:
         self.V, self.group = x.v.shape[3], self.H // max(x.k.shape[2], 1)
         self.BK, self.BV = padded(self.K, x.q.dtype), padded(self.V, x.q.dtype)
         self.settings = choose(hardware.describe(x.q.device), x.q.dtype, self.BK, self.BV)
-        self.on_hopper = x.q.dtype != torch.float32 and self.settings.chunk == 64 and not choice.untested(x.q.device)
+        self.hopper = None if choice.untested(x.q.device) else self.settings.hopper  # None takes the portable kernels
         self.chunks = divide(x.q, x.cu_seqlens, self.settings.chunk)
         # bfloat16 has too few digits for a vector that is rounded several times, and then goes into an exponent.
         self.working_dtype = torch.float32 if x.q.dtype == torch.float32 else torch.float16
@@ -66,9 +65,15 @@ class PathCall:
         """Those below the root of a tree over all `T` tokens. The host does not know the lengths of packed ones."""
         return max(cdiv(self.T, self.settings.chunk) - 1, 0).bit_length()
 
-    def sweeps(self, depth: int) -> list[range]:
-        """The levels from the leaves up, `depth` at a time. Without levels there is one empty sweep."""
-        return [range(bottom, min(bottom + depth, self.levels)) for bottom in range(0, max(self.levels, 1), depth)]
+    @property
+    def depth(self) -> int:
+        """The most levels in a sweep."""
+        return min(self.levels, DEPTH)
+
+    @property
+    def sweeps(self) -> list[range]:
+        """The levels from the leaves up, `DEPTH` at a time."""
+        return [range(bottom, min(bottom + DEPTH, self.levels)) for bottom in range(0, self.levels, DEPTH)]
 
     def heads(self, shared: bool) -> int:
         return self.H // self.group if shared else self.H
@@ -79,7 +84,6 @@ class PathCall:
             SLICE=constant(min(self.BK, self.settings.slice)), CHUNK=constant(self.settings.chunk),
             ROWS=constant(tiles.rows or self.settings.chunk), COLUMNS=constant(tiles.columns),
             STAGES=constant(tiles.stages), GROUP=constant(self.group), HEADS=constant(self.group if shared else 1),
-            TRICK=constant(tiles.trick),
         )
 
     def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any, shared: bool = False) -> None:

@@ -1,13 +1,13 @@
-"""The forward pass in Triton: `naive.tree`, from the leaves up, with launches for each level.
+"""The forward pass in Triton: `naive.tree`, from the leaves up, with launches for each sweep of levels.
 
     1 to 5. each chunk's `Block`, and the attention among its own tokens                      leaves.py
-    7.      P = right.P left.P; queries and keys cross the blocks between them                tree.py
-    6, 8.   o = merge(o, softmax(right.q left.k^T + gates) left.v)                            attention.py
+    7.      P = right.P left.P; keys cross the blocks on their way to the queries              tree.py
+    6 to 8. o = merge(o, softmax(right.q left.k^T + gates) left.v), and the queries cross     attention.py
 
 Why a tree, and not a chain of chunks: no loop over keys holds a `P`, and a vector is rounded once for each level, not
-for each chunk. The price is launches: with the backward, 26 for 512 tokens, and 7 more each time the length doubles.
+for each chunk. The price is bytes: the keys are written out once for each level at which they take part.
 
-The kernels work in place. A tree has one buffer for all its nodes, and each level adds to the softmax of those below.
+The kernels work in place. A tree has one buffer for all its nodes, and each sweep adds to the softmax of those below.
 """
 
 from torch import Tensor
@@ -32,9 +32,8 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     for level in range(call.levels - 1):
         join(call, saved, rests, level)  # step 7, for P and total
     del rests
-    o, sweeps = call.per_token(x.q.dtype, call.H, call.V), call.sweeps(call.settings.forward_depth)
-    carried = empty_carried(call, max(len(sweeps[0]), 1), with_queries=False)
-    for sweep in sweeps:
+    o, carried = call.per_token(x.q.dtype, call.H, call.V), empty_carried(call, with_queries=False)
+    for sweep in call.sweeps or [range(0)]:  # without levels, `attend` still writes the output
         if sweep:
             carry(call, saved, sweep, into=carried)  # step 7, for the keys
         attend(call, views.v, saved, carried, options.scale, sweep, keep=mode.training, into=o)  # steps 6 to 8

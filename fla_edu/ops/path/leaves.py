@@ -168,10 +168,10 @@ def prepare(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor
     """Fills in all that `saved` has of the leaves. Returns their products' rests, with room for the other nodes'."""
     in_float32 = call.working_dtype == torch.float32
     rests = None if in_float32 else call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True)
-    if call.on_hopper:
+    if call.hopper:
         from fla_edu.ops.path.hopper.leaves import leaves
 
-        leaves(call, x, saved, rests, scale)
+        leaves(call, call.hopper, x, saved, rests, scale)
     else:
         call.launch(path_product_kernel, call.settings.product, x.w, x.beta, saved, rests, shared=True)
         call.launch(path_prepare_kernel, call.settings.prepare, *x, saved, scale, shared=True)

@@ -1,4 +1,4 @@
-"""Launch settings. Hopper's were timed on an H200, which has the H100's multiprocessors."""
+"""Launch settings. Hopper's were timed on an H100, or on an H200, which has the same multiprocessors."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,18 @@ class PathTiles(NamedTuple):
 
     warps: int
     stages: int = 1  # of prefetching
-    rows: int = 0  # in a loop of attention, the tokens that a program owns
-    columns: int = 0  # and those that it meets at a time
+    rows: int = 0  # the tokens that a program owns, if they are more than a chunk
+    columns: int = 0  # in a loop of attention, those that it meets at a time
     registers: int | None = None  # a limit for each thread
-    trick: int = 0
+
+
+class HopperTiles(NamedTuple):
+    """For the kernels in `hopper/`. They have a warp for each 16 rows."""
+
+    leaves: PathTiles
+    attention: PathTiles
+    queries: PathTiles
+    keys: PathTiles
 
 
 class Settings(NamedTuple):
@@ -24,22 +32,17 @@ class Settings(NamedTuple):
     slice: int  # the rows of a `P` that are read at a time
     product: PathTiles
     prepare: PathTiles
-    tree: PathTiles
+    tree: PathTiles  # the joins, and their backward
     carry: PathTiles
-    join_backward: PathTiles
     attention: PathTiles
     queries: PathTiles
     keys: PathTiles
     inside: PathTiles
     gradients: PathTiles
-    hopper_leaves: PathTiles = PathTiles(4)
-    hopper_attention: PathTiles = PathTiles(8, 3, 128, 64, None, 32)
-    hopper_queries: PathTiles = PathTiles(4, 2, 64, 64)
-    hopper_keys: PathTiles = PathTiles(4, 2, 64, 64)
-    forward_depth: int = 6
-    backward_depth: int = 6
+    hopper: HopperTiles | None = None
 
 
+DEPTH = 6  # the levels of a sweep. Each takes room for a tensor like `k` in the forward, and for two in the backward
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
 DECODE = PathTiles(warps=4, stages=1, columns=64)
 DECODE_PROGRAMS = 8  # for each multiprocessor, if the sequences are long enough to have that many parts
@@ -57,37 +60,24 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
     if float32 or not card.is_hopper:
         chunk = 16 if float32 and wide and not card.is_hopper else 32  # larger tiles do not fit in shared memory
         leaf = PathTiles(warps=8 if wide else 4)
-        loop = PathTiles(warps=4, stages=1 if float32 else 2, rows=chunk, columns=chunk)
+        loop = PathTiles(warps=4, stages=1 if float32 else 2, columns=chunk)
         return Settings(
-            chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, carry=leaf, join_backward=leaf, attention=loop, queries=loop, keys=loop,
-            inside=leaf, gradients=leaf,
+            chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, carry=leaf, attention=loop, queries=loop,
+            keys=loop, inside=leaf, gradients=leaf,
         )
-    loop = PathTiles(warps=4, stages=3, rows=64, columns=64)  # 128 rows, 32 columns and 8 warps are each slower
+    four, eight = PathTiles(warps=4), PathTiles(warps=8)
     if wide:
+        loop = PathTiles(warps=4, stages=2, columns=64)
+        pair = PathTiles(warps=8, rows=128)  # shared memory has room for only one program of the backward
         return Settings(
-            chunk=64,
-            slice=128,
-            product=PathTiles(warps=4),
-            prepare=PathTiles(warps=4),
-            tree=PathTiles(warps=8), carry=PathTiles(warps=4), join_backward=PathTiles(warps=8),
-            attention=loop,
-            queries=PathTiles(warps=4, stages=2, rows=64, columns=64),
-            keys=PathTiles(warps=4, stages=2, rows=64, columns=64),
-            inside=PathTiles(warps=4),
-            gradients=PathTiles(warps=8),
+            chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
+            keys=loop, inside=four, gradients=eight,
+            hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair),
         )
-    # With 168 registers, three programs fit on a multiprocessor. The leaves are slower with 128, and take twice as long
-    # with 8 warps.
-    leaf = PathTiles(warps=4, registers=168)
+    # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
+    third, loop = PathTiles(warps=4, registers=168), PathTiles(warps=4, stages=3, columns=64, registers=168)
     return Settings(
-        chunk=64,
-        slice=64,
-        product=leaf,
-        prepare=leaf,
-        tree=PathTiles(warps=4), carry=PathTiles(warps=4), join_backward=PathTiles(warps=4),
-        attention=loop._replace(registers=168),
-        queries=loop._replace(registers=168),
-        keys=PathTiles(warps=4, stages=3, rows=64, columns=64, registers=168),
-        inside=leaf,
-        gradients=PathTiles(warps=4),
+        chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
+        keys=loop, inside=third, gradients=four,
+        hopper=HopperTiles(leaves=third, attention=third, queries=third, keys=third),
     )

@@ -39,11 +39,12 @@ def path_join_kernel(
 ) -> None:
     """`P = right.P @ left.P`, and `total = left.total + right.total`.
 
-    The grid is (head of `k`, chunk). The program of a right block's first chunk owns the pair. Lesson 10.
+    The grid is (head of `k`, chunk). The program of a right block's first chunk owns the pair. Nothing crosses the
+    pair that starts a sequence, so that one is left out. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     size = 1 << level
-    if chunk.exists & (chunk.number % (2 * size) == size) & (chunk.number > size):  # nothing crosses a first block
+    if chunk.exists & (chunk.number % (2 * size) == size) & (chunk.number > size):
         left = node(chunk, chunk.number - size, size)
         right = node(chunk, chunk.number, size)
         both = node(chunk, chunk.number - size, 2 * size)
@@ -74,8 +75,9 @@ class Carried(NamedTuple):
     gates: Buffer  # [depth, index, CHUNK]: their `from_start`, or their `to_end`
 
 
-def empty_carried(call: PathCall, depth: int, *, with_queries: bool) -> Carried:
+def empty_carried(call: PathCall, *, with_queries: bool) -> Carried:
     """The sweeps take turns in it. To keep all levels would take `T log T` memory."""
+    depth = max(call.depth, 1)
     keys, queries = call.per_row(depth * call.BK, call.working_dtype, shared=True), None
     if with_queries:
         queries = keys if call.group == 1 else call.per_row(depth * call.BK, call.working_dtype)
@@ -100,8 +102,8 @@ def carry_chunk(
 
     They cross at most one block of each level: the neighbour of their own, if it lies in their direction.
     """
-    for level in range(start, end):
-        m = meeting(chunk, level, not KEYS, plan)
+    for step in range(end - start):  # Triton 3.6 drops the updates of a number that only bounds an inner loop
+        m = meeting(chunk, start + step, not KEYS, plan)
         if m.works:
             gates += tl.load(saved.totals + m.node.total)
             if not KEYS or chunk.head % plan.GROUP == 0:  # the group's first head carries the keys for all

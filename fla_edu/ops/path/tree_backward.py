@@ -47,8 +47,8 @@ class Crossed(NamedTuple):
     dgates: Buffer  # [depth, index, CHUNK]
 
 
-def empty_crossed(call: PathCall, depth: int) -> Crossed:
-    return Crossed(dx=empty_scaled(call, call.settings.chunk, depth), dgates=call.per_row(depth))
+def empty_crossed(call: PathCall) -> Crossed:
+    return Crossed(dx=empty_scaled(call, call.settings.chunk, call.depth), dgates=call.per_row(call.depth))
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def join_backward(
     """
     dproducts, dtotals = empty_scaled(call, call.BK), call.per_chunk(1)
     call.launch(
-        path_join_backward_kernel, call.settings.join_backward, saved, carried, crossed, pairs, dproducts, dtotals,
+        path_join_backward_kernel, call.settings.tree, saved, carried, crossed, pairs, dproducts, dtotals,
         sweep.start, level,
     )
     return BlockSums(

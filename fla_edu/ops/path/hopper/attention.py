@@ -2,7 +2,7 @@
 
 A running maximum only keeps the weights within range, and bfloat16 has the range of float32. So the `lse` of the keys
 met so far serves for a whole sweep. It is never too high, as the final one is higher. If it proves so low that a sum
-overflows, which takes a score about 80 above it, the program stores nothing, and leaves its rows to the portable kernel.
+overflows, which takes a score about 80 above it, the program stores nothing, and leaves its rows to the other kernel.
 """
 
 from typing import Any
@@ -13,27 +13,40 @@ from torch import Tensor
 
 from fla_edu.ops.common.tiles import View, head_of
 from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, finish, finish_with, operand, stage_of, start, start_adding, tiles, transposed
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    finish_with,
+    operand,
+    stage_of,
+    start,
+    start_adding,
+    tiles,
+    transposed,
+)
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import own_chunk
-from fla_edu.ops.path.hopper.rows import Part, among, by_row, either, in_buffers, load_numbers, load_tile, result, store_numbers, store_tile, taking_part
+from fla_edu.ops.path.hopper.rows import (
+    Part,
+    by_row,
+    either,
+    in_buffers,
+    load_numbers,
+    load_tile,
+    result,
+    store_numbers,
+    store_rows,
+    store_tile,
+    taking_part,
+)
 from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, request
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
+from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.tree import Carried
 from fla_edu.ops.path.units import units_of
-from fla_edu.runtime.gluon import Product, Shared, async_copy, barrier, gl, hopper, jit
+from fla_edu.runtime.gluon import barrier, gl, hopper, jit
 
 LARGEST = gl.constexpr(2.0**120)  # of a row's sums, so that their reciprocals keep all digits
-
-
-@jit
-def start_sums(
-    weights: tl.tensor, v: Shared, ones: Shared, o: tl.tensor, weight: tl.tensor, plan: PathPlan
-) -> tuple[Product, Product]:
-    """The weights are summed as they were rounded, so that `o` is a true mean."""
-    same = gl.convert_layout(weights, gl.DotOperandLayout(0, result(16, gl.num_warps()), 2))
-    return start_adding(weights, v, o), start_adding(same, transposed(ones), weight)
 
 
 @jit(do_not_specialize=VARYING)
@@ -50,7 +63,6 @@ def path_hopper_attention_kernel(
     QUERIES: gl.constexpr = result(plan.BK, gl.num_warps())
     OUTPUT: gl.constexpr = result(plan.BV, gl.num_warps())
     SUMS: gl.constexpr = result(16, gl.num_warps())
-    AHEAD: gl.constexpr = plan.STAGES - (1 if plan.TRICK & 32 else 2)  # the products read two chunks at once
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, True)
     if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
         real, own = in_buffers(chunk, plan), chunk.index * CHUNK
@@ -63,15 +75,12 @@ def path_hopper_attention_kernel(
         ring, P = new_ring(gl.bfloat16, plan), tiles(1, plan.BK, plan.BK, gl.float16).index(0)
         ones = tiles(1, 16, CHUNK, gl.bfloat16).index(0)
         ones.store(gl.full([16, CHUNK], 1.0, gl.float32, whole_rows(CHUNK, gl.num_warps())).to(gl.bfloat16))
-        if stream.count > 0:
-            for early in gl.static_range(AHEAD):
-                request(ring, stream, early, chunk, ALIGNED, plan)
+        request(ring, stream, 0, chunk, ALIGNED, plan)
         unit = units_of(saved, chunk, scale, plan).score
         lse = load_numbers(saved.lse + own, real, SCORES, plan)
         from_start = load_numbers(saved.from_start + own, real, SCORES, plan)
         o, weight = load_tile(saved.o, own, real, plan.BV, plan), gl.full([plan.ROWS, 16], 1.0, gl.float32, SUMS)
         q = operand(load_tile(saved.queries, own, real, plan.BK, plan), gl.float16, SCORES)
-        weights = operand(gl.full([plan.ROWS, CHUNK], 0.0, gl.float32, SCORES), gl.bfloat16, OUTPUT)
         done = 0 * bottom
         for level in tl.range(top, disable_licm=True):
             m = meeting(chunk, level, True, plan)
@@ -84,47 +93,29 @@ def path_hopper_attention_kernel(
                 offset = either(part, from_start - lse, -float("inf"), SCORES, plan)[:, None]
                 count = gl.where(level < bottom, 0, 1 << level)  # an earlier sweep has had those
 
-                # 6, 8. This chunk's weights are made while the last one's are multiplied.
-                for n in range(done, done + count):
-                    arrive(AHEAD - 1, plan.TRICK & 16 == 0)
-                    if plan.TRICK & 1:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
+                # 6, 8. This level's scores, a chunk at a time.
+                for step in range(count):
+                    n = done + step
+                    arrive()
+                    request(ring, stream, n + 1, chunk, ALIGNED, plan)
                     scores = start(q, transposed(stage_of(ring.vectors, n)), SCORES)
-                    if plan.TRICK & 32:
-                        if plan.TRICK & 2:
-                            request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
-                        to_end = along_rows(ring.gates, n, SCORES)
-                        now = operand(gl.exp2(unit * finish_with(scores, q) + to_end + offset), gl.bfloat16, OUTPUT)
-                        new_o, new_weight = start_sums(now, stage_of(ring.given, n), ones, o, weight, plan)
-                        if plan.TRICK & 3 == 0:
-                            request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
-                        o, weight, _a = hopper.warpgroup_mma_wait(0, deps=[new_o, new_weight, now])
-                    else:
-                        new_o, new_weight = start_sums(weights, stage_of(ring.given, gl.maximum(n - 1, 0)), ones, o, weight, plan)
-                        if plan.TRICK & 2:
-                            request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
-                        to_end = along_rows(ring.gates, n, SCORES)
-                        next_weights = gl.exp2(unit * finish_with(scores, q, 2) + to_end + offset)
-                        if plan.TRICK & 3 == 0:
-                            request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
-                        o, weight, _a = hopper.warpgroup_mma_wait(0, deps=[new_o, new_weight, weights])
-                        weights = operand(next_weights, gl.bfloat16, OUTPUT)
+                    to_end = along_rows(ring.gates, n, SCORES)
+                    weights = operand(gl.exp2(unit * finish_with(scores, q) + to_end + offset), gl.bfloat16, OUTPUT)
+                    same = gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2))
+                    new_o = start_adding(weights, stage_of(ring.given, n), o)
+                    new_weight = start_adding(same, transposed(ones), weight)  # as rounded, so that `o` is a true mean
+                    o, weight, _ = hopper.warpgroup_mma_wait(0, deps=[new_o, new_weight, weights])
                 done += count
 
-                # 7. The queries cross the block, if more keys lie beyond it. `P` came with the level's first request.
+                # 7. The queries cross the block, if more keys lie beyond it.
                 if crosses:
-                    if count <= AHEAD:
-                        async_copy.commit_group()
-                        arrive(0)
+                    arrive()
                     left = operand(q, gl.float16, QUERIES)
                     crossed = finish_with(start(left, P, QUERIES), left)
                     crossed = either(part, crossed, gl.convert_layout(left, QUERIES).to(gl.float32), QUERIES, plan)
                     q = operand(crossed, gl.float16, SCORES)
                     from_start = either(part, from_start + total, from_start, SCORES, plan)
-        arrive(0)
-        if plan.TRICK & 32 == 0 and done > 0:
-            last_o, last_weight = start_sums(weights, stage_of(ring.given, done - 1), ones, o, weight, plan)
-            o, weight, _a = hopper.warpgroup_mma_wait(0, deps=[last_o, last_weight, weights])
+        arrive()
 
         total_weight = gl.convert_layout(gl.max(weight, 1), gl.SliceLayout(1, SCORES))  # its columns are all the same
         size = total_weight + gl.convert_layout(gl.sum(gl.abs(o), 1), gl.SliceLayout(1, SCORES))
@@ -137,19 +128,19 @@ def path_hopper_attention_kernel(
             if final:
                 output = head_of(out, chunk.batch, chunk.head)
                 tokens = Part(start=0, end=chunk.tokens)
-                store_tile(output.first + chunk.start * output.stride, output.stride, tokens, o, plan.V, plan)
+                store_rows(output.first + chunk.start * output.stride, output.stride, tokens, o, plan.V, plan)
             if (keep != 0) | ~final:
-                store_tile(saved.o + own * plan.BV, plan.BV, real, o, plan.BV, plan)
+                store_tile(saved.o, own, real, o, plan)
                 store_numbers(saved.lse + own, real, lse + gl.log2(total_weight), SCORES, plan)
 
 
 def attend_without_maximum(
-    call: PathCall, v: View, out: View, saved: Saved, carried: Carried, numbers: tuple[Any, ...]
+    call: PathCall, settings: HopperTiles, v: View, out: View, saved: Saved, carried: Carried, numbers: tuple[Any, ...]
 ) -> Tensor:
     """As `attention.attend`. Returns a flag for each chunk: whether it is left over for the portable kernel."""
     left_over = call.per_chunk(1, torch.int32)
     call.launch(
-        path_hopper_attention_kernel, call.settings.hopper_attention, v, out, saved, carried, left_over, *numbers,
+        path_hopper_attention_kernel, settings.attention, v, out, saved, carried, left_over, *numbers,
         are_aligned(v),
     )
     return left_over

@@ -7,18 +7,40 @@ import triton.language as tl
 from fla_edu.ops.common.products import float16_unit
 from fla_edu.ops.common.tiles import View, head_of
 from fla_edu.ops.engine.hopper.copies import are_aligned
-from fla_edu.ops.engine.hopper.machine import CHUNK, finish, finish_with, operand, stage_of, start, start_adding, tiles, transposed
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    finish,
+    finish_with,
+    operand,
+    stage_of,
+    start,
+    start_adding,
+    tiles,
+    transposed,
+)
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
-from fla_edu.ops.path.hopper.rows import Part, among, by_row, either, in_buffers, load_numbers, load_tile, result, store_numbers, store_tile, taking_part
+from fla_edu.ops.path.hopper.rows import (
+    Part,
+    among,
+    either,
+    in_buffers,
+    load_numbers,
+    load_tile,
+    result,
+    store_numbers,
+    store_tile,
+    taking_part,
+)
 from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, request
 from fla_edu.ops.path.meeting import Meeting, meeting
 from fla_edu.ops.path.records import Saved, WholeRows
+from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
 from fla_edu.ops.path.units import Scaled, ds_unit, units_of
-from fla_edu.runtime.gluon import Shared, async_copy, barrier, gl, hopper, jit
+from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
 @jit
@@ -34,7 +56,7 @@ def store_scaled(x: Scaled, row: tl.tensor, part: Part, rows: tl.tensor, plan: P
     """The reverse. Returns the digits, and the one unit that all the program's chunks get."""
     unit = float16_unit(gl.maximum(gl.max(gl.max(gl.abs(rows), 1), 0), 1e-20))
     digits = (rows * over(unit)).to(gl.float16)
-    store_tile(x.digits + row * plan.BK, plan.BK, part, digits, plan.BK, plan)
+    store_tile(x.digits, row, part, digits, plan)
     gl.store(x.units + row // CHUNK + part.start // CHUNK, unit)
     gl.store(x.units + row // CHUNK + (part.end // CHUNK - 1), unit)
     return digits, unit
@@ -45,7 +67,7 @@ def enter_level(
     dx: tl.tensor, dgates: tl.tensor, x: Shared, P: Shared, saved: Saved, carried: Carried, crossed: Crossed,
     chunk: PathChunk, m: Meeting, level: tl.tensor, bottom: tl.tensor, KEYS: gl.constexpr, plan: PathPlan,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Step 10. Brings the level's own keys or queries into `x`. Returns their gradient so far, and their gates.
+    """Step 10. Requests the level's own keys or queries for `x`. Returns their gradient so far, and their gates.
 
     That is `dk @ P` or `dq @ P^T`, for the neighbour's `P`. What that block's own gradient needs is left in `crossed`.
     """
@@ -58,16 +80,12 @@ def enter_level(
     gates = either(part, load_numbers(carried.gates + row, part, SCORES, plan), -float("inf"), SCORES, plan)
     if outside(chunk, 2 << level)[1 if KEYS else 0]:
         fetch(P, saved.products + m.node.product * (plan.BK * plan.BK), plan.BK, plan.BK, plan.BK)
-        async_copy.commit_group()
         digits, unit = store_scaled(crossed.dx, row, part, dx, plan)
         store_numbers(crossed.dgates + row, part, dgates, SCORES, plan)
-        arrive(0)
+        arrive()
         left = operand(digits, gl.float16, VECTORS)
         back = finish_with(start(left, P if KEYS else transposed(P), VECTORS), left)
         dx = either(part, unit * back, dx, VECTORS, plan)
-    else:
-        async_copy.commit_group()
-        arrive(0)
     return dx, gates[:, None]
 
 
@@ -77,15 +95,6 @@ def own_values(x: View, chunk: PathChunk, ALIGNED: gl.constexpr, plan: PathPlan)
     head, tile = head_of(x, chunk.batch, chunk.head), tiles(1, plan.ROWS, plan.BV, x.data.dtype.element_ty).index(0)
     fetch(tile, head.first + chunk.start * head.stride, head.stride, chunk.tokens, plan.V, ALIGNED)
     return tile
-
-
-@jit
-def as_left(tile: Shared, IN_REGISTERS: gl.constexpr) -> Any:
-    """A left operand in registers saves half of what its product reads from shared memory."""
-    if IN_REGISTERS:
-        return tile.load(gl.DotOperandLayout(0, result(CHUNK, gl.num_warps()), 2))
-    else:
-        return tile
 
 
 @jit(do_not_specialize=VARYING)
@@ -100,7 +109,6 @@ def path_hopper_queries_kernel(
     """
     SCORES: gl.constexpr = result(CHUNK, gl.num_warps())
     VECTORS: gl.constexpr = result(plan.BK, gl.num_warps())
-    AHEAD: gl.constexpr = plan.STAGES - 1
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, True)
     real, own = in_buffers(chunk, plan), chunk.index * CHUNK
     last = chunk.number + real.end // CHUNK - 1
@@ -111,11 +119,8 @@ def path_hopper_queries_kernel(
             vectors=carried.keys, given=head_of(v_in, chunk.batch, chunk.head), gates=carried.gates, means=None,
         )
         ring, P = new_ring(v_in.data.dtype.element_ty, plan), tiles(1, plan.BK, plan.BK, gl.float16).index(0)
-        own_q, own_do = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(do_in, chunk, ALIGNED, plan)
-        async_copy.commit_group()
-        if stream.count > 0:
-            for early in gl.static_range(AHEAD):
-                request(ring, stream, early, chunk, ALIGNED, plan)
+        q, do = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(do_in, chunk, ALIGNED, plan)
+        request(ring, stream, 0, chunk, ALIGNED, plan)
         unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / ds_unit(whole.largest, chunk, plan)
         mean = load_numbers(whole.means + own, real, SCORES, plan)[:, None]
         begun = Part(start=0, end=gl.where(farthest > 0, real.end, 0))  # by a higher sweep
@@ -125,30 +130,27 @@ def path_hopper_queries_kernel(
             level = top - 1 - down
             m = meeting(chunk, level, True, plan)
             if m.works:
-                dq, offset = enter_level(dq, dgates, own_q, P, saved, carried, crossed, chunk, m, level, bottom, False, plan)
-                q, do = as_left(own_q, plan.TRICK & 4), as_left(own_do, plan.TRICK & 8)
+                dq, offset = enter_level(
+                    dq, dgates, q, P, saved, carried, crossed, chunk, m, level, bottom, False, plan
+                )
 
                 # 9. The weights are made while `do` meets the values.
-                for n in range(done, done + (1 << level)):
-                    arrive(AHEAD - 1, plan.TRICK & 16 == 0)
-                    if plan.TRICK & 1:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
+                for step in range(1 << level):
+                    n = done + step
+                    arrive()
+                    request(ring, stream, n + 1, chunk, ALIGNED, plan)
                     k = stage_of(ring.vectors, n)
                     scores = start(q, transposed(k), SCORES)
                     dweights = start(do, transposed(stage_of(ring.given, n)), SCORES)
-                    if plan.TRICK & 2:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
                     to_end = along_rows(ring.gates, n, SCORES)
-                    weights = gl.exp2(unit * finish_with(scores, q, 1) + to_end + offset)
-                    ds = weights * (per_unit * finish_with(dweights, do) - mean)
+                    weights = gl.exp2(unit * finish(scores, 1) + to_end + offset)
+                    ds = weights * (per_unit * finish(dweights) - mean)
                     left = operand(ds, gl.float16, VECTORS)
                     new_dq = start_adding(left, k, dq)
-                    if plan.TRICK & 3 == 0:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
                     dgates += gl.sum(ds, 1)
                     dq = finish_with(new_dq, left)
                 done += 1 << level
-        arrive(0)
+        arrive()
         store_scaled(sums.dq, own, real, dq, plan)
         store_numbers(sums.dfrom_start + own, real, dgates, SCORES, plan)
 
@@ -167,7 +169,6 @@ def path_hopper_keys_kernel(
     SCORES: gl.constexpr = result(CHUNK, gl.num_warps())
     VECTORS: gl.constexpr = result(plan.BK, gl.num_warps())
     VALUES: gl.constexpr = result(plan.BV, gl.num_warps())
-    AHEAD: gl.constexpr = plan.STAGES - 1
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists & outside(chunk, 1 << bottom)[1]:
         real, own = in_buffers(chunk, plan), chunk.index * CHUNK
@@ -178,52 +179,44 @@ def path_hopper_keys_kernel(
             means=whole.means,
         )
         ring, P = new_ring(DTYPE, plan), tiles(1, plan.BK, plan.BK, gl.float16).index(0)
-        own_k, own_v = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(v_in, chunk, ALIGNED, plan)
-        async_copy.commit_group()
-        if stream.count > 0:
-            for early in gl.static_range(AHEAD):
-                request(ring, stream, early, chunk, ALIGNED, plan)
+        k, v = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(v_in, chunk, ALIGNED, plan)
+        request(ring, stream, 0, chunk, ALIGNED, plan)
         unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / ds_unit(whole.largest, chunk, plan)
         begun = Part(start=0, end=gl.where(farthest + 1 < chunk.chunks, real.end, 0))  # by a higher sweep
-        dgates, dv = load_numbers(sums.dto_end + own, begun, SCORES, plan), load_tile(sums.dv, own, begun, plan.BV, plan)
-        dk = load_scaled(sums.dk, own, begun, plan)
+        dgates = load_numbers(sums.dto_end + own, begun, SCORES, plan)
+        dv, dk = load_tile(sums.dv, own, begun, plan.BV, plan), load_scaled(sums.dk, own, begun, plan)
         done = 0 * bottom
         for down in tl.range(top - bottom, disable_licm=True):
             level = top - 1 - down
             m = meeting(chunk, level, False, plan)
             if m.works:
-                dk, to_end = enter_level(dk, dgates, own_k, P, saved, carried, crossed, chunk, m, level, bottom, True, plan)
-                k, v = as_left(own_k, plan.TRICK & 4), as_left(own_v, plan.TRICK & 8)
+                dk, to_end = enter_level(dk, dgates, k, P, saved, carried, crossed, chunk, m, level, bottom, True, plan)
                 count = gl.cdiv(m.tokens, CHUNK).to(gl.int32)
 
                 # 9. With a row for each key. `ds` is made while the weights meet `do`.
-                for n in range(done, done + count):
-                    arrive(AHEAD - 1, plan.TRICK & 16 == 0)
-                    if plan.TRICK & 1:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
+                for step in range(count):
+                    n = done + step
+                    arrive()
+                    request(ring, stream, n + 1, chunk, ALIGNED, plan)
                     q, do = stage_of(ring.vectors, n), stage_of(ring.given, n)
                     scoresT, dweightsT = start(k, transposed(q), SCORES), start(v, transposed(do), SCORES)
-                    if plan.TRICK & 2:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
                     offset = along_rows(ring.gates, n, SCORES)
-                    weightsT = gl.exp2(unit * finish_with(scoresT, k, 1) + to_end + offset)
+                    weightsT = gl.exp2(unit * finish(scoresT, 1) + to_end + offset)
                     for_dv = operand(weightsT, DTYPE, VALUES)
                     new_dv = start_adding(for_dv, do, dv)
-                    dsT = weightsT * (per_unit * finish_with(dweightsT, v, 1) - along_rows(ring.means, n, SCORES))
+                    dsT = weightsT * (per_unit * finish(dweightsT, 1) - along_rows(ring.means, n, SCORES))
                     dgates += gl.sum(dsT, 1)
                     for_dk = operand(dsT, gl.float16, VECTORS)
                     new_dk = start_adding(for_dk, q, dk)
-                    if plan.TRICK & 3 == 0:
-                        request(ring, stream, n + AHEAD, chunk, ALIGNED, plan)
                     dv, dk, _a, _b = hopper.warpgroup_mma_wait(0, deps=[new_dv, new_dk, for_dv, for_dk])
                 done += count
-        arrive(0)
+        arrive()
         store_scaled(sums.dk, own, real, dk, plan)
-        store_tile(sums.dv + own * plan.BV, plan.BV, real, dv, plan.BV, plan)
+        store_tile(sums.dv, own, real, dv, plan)
         store_numbers(sums.dto_end + own, real, dgates, SCORES, plan)
 
 
-def attend_backward(call: PathCall, v: View, do: View, *others: Any) -> None:
+def attend_backward(call: PathCall, settings: HopperTiles, v: View, do: View, *others: Any) -> None:
     """Takes the arguments of the portable kernels."""
-    call.launch(path_hopper_queries_kernel, call.settings.hopper_queries, v, do, *others, are_aligned(v, do))
-    call.launch(path_hopper_keys_kernel, call.settings.hopper_keys, v, do, *others, are_aligned(v, do))
+    call.launch(path_hopper_queries_kernel, settings.queries, v, do, *others, are_aligned(v, do))
+    call.launch(path_hopper_keys_kernel, settings.keys, v, do, *others, are_aligned(v, do))

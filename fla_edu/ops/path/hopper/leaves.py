@@ -4,27 +4,41 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_tokens
-from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
+from fla_edu.ops.engine.hopper.copies import HALVES, are_aligned, whole_rows
 from fla_edu.ops.engine.hopper.inverse import SQUARE, complete_inverse, in_the_diagonal_blocks, invert_blocks
-from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, finish, finish_with, operand, places, prefetch, publish, start, start_adding, tiles, transposed, vectors
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    TOKENS,
+    finish,
+    finish_with,
+    operand,
+    places,
+    prefetch,
+    publish,
+    start,
+    start_adding,
+    tiles,
+    transposed,
+    vectors,
+)
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, in_head, own_chunk
-from fla_edu.ops.path.hopper.rows import Part, by_row, places as pointers_to, result, store_numbers, store_tile
+from fla_edu.ops.path.hopper.rows import Part, addresses, by_row, result, store_numbers, store_tile
 from fla_edu.ops.path.hopper.stream import arrive, fetch
 from fla_edu.ops.path.leaves import in_base_2
 from fla_edu.ops.path.records import Saved
+from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.units import rounded_to, split, unit_of_direction, units_of
-from fla_edu.runtime.gluon import Shared, async_copy, barrier, gl, hopper, jit
-
-HALVES = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
+from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
 @jit
 def load_input(x: View, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
     """A chunk of `q`, `k` or `w`."""
     head, tokens = head_of(x, chunk.batch, chunk.head), Part(start=0, end=chunk.tokens)
-    pointers, inside = pointers_to(head.first + chunk.start * head.stride, head.stride, tokens, plan.K, plan.BK, whole_rows(plan.BK), plan)
+    first = head.first + chunk.start * head.stride
+    pointers, inside = addresses(first, head.stride, tokens, plan.K, plan.BK, whole_rows(plan.BK), plan)
     return gl.load(pointers, inside, other=0.0)
 
 
@@ -33,20 +47,13 @@ def expect(x: View, chunk: PathChunk, WIDTH: gl.constexpr) -> None:
     """Have a chunk brought to the L2 cache, long before there is room for it."""
     head = head_of(x, chunk.batch, chunk.head)
     t = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, HALVES)), chunk.tokens - 1)[:, None]
-    prefetch(head.first + (chunk.start + t) * head.stride + gl.arange(0, 2, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // 2))
+    halves = gl.arange(0, 2, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // 2)
+    prefetch(head.first + (chunk.start + t) * head.stride + halves)
 
 
 @jit
 def new_tile(WIDTH: gl.constexpr) -> Shared:
     return tiles(1, CHUNK, WIDTH, gl.float16).index(0)
-
-
-@jit
-def store_product(
-    buffer: tl.tensor, chunk: PathChunk, FIRST: gl.constexpr, rows: tl.tensor, plan: PathPlan
-) -> None:
-    """Some rows of a leaf's `P`, or of its rest. The leaves are the tree's even nodes."""
-    store_tile(buffer + (2 * chunk.shared * plan.BK + FIRST) * plan.BK, plan.BK, Part(start=0, end=CHUNK), rows, plan.BK, plan)
 
 
 @jit
@@ -57,7 +64,7 @@ def multiply_factors(
     """Fills in the four tiles, and stores `X` and `P`."""
     ROWS: gl.constexpr = whole_rows(plan.BK)
     VECTORS: gl.constexpr = result(plan.BK, 4)
-    t = gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS))
+    t, whole = gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS)), Part(start=0, end=CHUNK)
     beta = load_tokens(betas, chunk.batch, chunk.head, Rows(start=chunk.start, t=t, size=chunk.tokens))
     x = load_input(w_in, chunk, plan).to(gl.float32)
     unit = unit_of_direction(gl.max(gl.abs(x), 1), beta)
@@ -85,10 +92,11 @@ def multiply_factors(
 
     # 2. Y solves (I + A) Y = scaled. Solving again for what is left over makes up for the rounded inverse.
     rough = start(X, scaled, VECTORS)
-    store_tile(saved.inverses + chunk.shared * (CHUNK * CHUNK), CHUNK, Part(start=0, end=CHUNK), X.load(whole_rows(CHUNK)), CHUNK, plan)
+    store_tile(saved.inverses, chunk.shared * CHUNK, whole, X.load(whole_rows(CHUNK)), plan)
     rough = rounded_to(finish(rough), gl.float16)
     minus_Y.store((-rough).to(gl.float16))
-    missing = by_row(minus_beta, VECTORS) * (w.load(VECTORS).to(gl.float32) + w_rest.load(VECTORS).to(gl.float32)) + rough
+    exact = w.load(VECTORS).to(gl.float32) + w_rest.load(VECTORS).to(gl.float32)
+    missing = rough + by_row(minus_beta, VECTORS) * exact  # like `correction`, it has the sign of `minus_Y`
     publish()
     missing = start_adding(A_high, minus_Y, start_adding(A_rest, minus_Y, missing))
     missing, _a, _b = hopper.warpgroup_mma_wait(0, deps=[missing, A_high, A_rest])
@@ -107,14 +115,14 @@ def multiply_factors(
         row = first + gl.arange(0, CHUNK, gl.SliceLayout(1, VECTORS))[:, None]
         P = gl.where(row == gl.arange(0, plan.BK, gl.SliceLayout(0, VECTORS))[None, :], P + 1, P)
         P_high, P_rest = split(P, gl.float16)
-        store_product(saved.products, chunk, first, P_high, plan)
-        store_product(rests, chunk, first, P_rest, plan)
+        store_tile(saved.products, 2 * chunk.shared * plan.BK + first, whole, P_high, plan)
+        store_tile(rests, 2 * chunk.shared * plan.BK + first, whole, P_rest, plan)
 
 
 @jit
 def sum_gates(g: View, sums: Shared, saved: Saved, chunk: PathChunk, scale: tl.tensor) -> None:
     """Stores the chunk's gates, and leaves their running sum in `sums`, as two float32 parts."""
-    t = gl.arange(0, CHUNK, gl.BlockedLayout([2], [32], [4], [0]))
+    t = gl.arange(0, CHUNK, TOKENS)
     if g is None:
         gates = gl.full([CHUNK], 0.0, gl.float64, TOKENS)
     else:
@@ -169,12 +177,11 @@ def path_hopper_leaves_kernel(
         minus_U.store(taken.to(gl.float16))
         v, values = tiles(1, CHUNK, plan.BV, DTYPE).index(0), head_of(v_in, chunk.batch, chunk.head)
         fetch(v, values.first + chunk.start * values.stride, values.stride, chunk.tokens, plan.V, ALIGNED)
-        async_copy.commit_group()
         publish()
 
         # 5. The keys at the end.
         keys = finish(start_adding(transposed(minus_U), w, k.load(VECTORS).to(gl.float32)))
-        store_tile(saved.keys + chunk.shared * (CHUNK * plan.BK), plan.BK, whole, keys, plan.BK, plan)
+        store_tile(saved.keys, chunk.shared * CHUNK, whole, keys, plan)
 
         sums = vectors(2, CHUNK)
         for member in tl.range(plan.GROUP, disable_licm=True):
@@ -184,7 +191,7 @@ def path_hopper_leaves_kernel(
             barrier()
             sum_gates(g, sums, saved, own, scale)
             q = operand(q.to(gl.float32) * over(units.q), gl.float16, SQUARE)
-            arrive(0)
+            arrive()
 
             # 3, 4, 5. Who notices, the scores, and the queries at the start.
             noticed, plain = start(q, transposed(w), SQUARE), start(q, transposed(k), SQUARE)
@@ -194,7 +201,7 @@ def path_hopper_leaves_kernel(
             queries = start_adding(left, minus_Y, gl.convert_layout(q, VECTORS).to(gl.float32))
             gates = between(sums.index(0)) + between(sums.index(1))
             scores = gl.where(i >= j, units.score * scores + gates, -float("inf"))
-            store_tile(saved.queries + own.index * (CHUNK * plan.BK), plan.BK, whole, finish_with(queries, left), plan.BK, plan)
+            store_tile(saved.queries, own.index * CHUNK, whole, finish_with(queries, left), plan)
 
             # 4. The first part of the softmax.
             highest = gl.max(scores, 1)
@@ -202,12 +209,14 @@ def path_hopper_leaves_kernel(
             weight = gl.sum(weights, 1)  # as rounded, so that `o` is a true mean of the values
             for_o = operand(weights, DTYPE, OUTPUT)
             o = finish_with(start(for_o, v, OUTPUT), for_o) * by_row(1 / weight, OUTPUT)
-            store_tile(saved.o + own.index * (CHUNK * plan.BV), plan.BV, whole, o, plan.BV, plan)
+            store_tile(saved.o, own.index * CHUNK, whole, o, plan)
             store_numbers(saved.lse + own.index * CHUNK, whole, highest + gl.log2(weight), SQUARE, plan)
 
 
-def leaves(call: PathCall, x: InputViews, saved: Saved, rests: Tensor | None, scale: float) -> None:
+def leaves(
+    call: PathCall, settings: HopperTiles, x: InputViews, saved: Saved, rests: Tensor | None, scale: float
+) -> None:
     call.launch(
-        path_hopper_leaves_kernel, call.settings.hopper_leaves, x.q, x.k, x.v, x.w, x.beta, x.g, saved, rests, scale,
+        path_hopper_leaves_kernel, settings.leaves, x.q, x.k, x.v, x.w, x.beta, x.g, saved, rests, scale,
         are_aligned(x.v), shared=True,
     )

@@ -76,7 +76,7 @@ def store_numbers(first: tl.tensor, part: Part, x: tl.tensor, LAYOUT: gl.constex
 
 
 @jit
-def places(
+def addresses(
     first: tl.tensor, stride: tl.tensor, part: Part, WIDTH: gl.constexpr, TILE: gl.constexpr, LAYOUT: gl.constexpr,
     plan: PathPlan,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -91,14 +91,22 @@ def load_tile(buffer: tl.tensor, row: tl.tensor, part: Part, WIDTH: gl.constexpr
     """From a buffer, in the layout of a product. In 16 bits that would read half sectors, so the tile is rearranged."""
     RESULT: gl.constexpr = result(WIDTH, gl.num_warps())
     MOVED: gl.constexpr = RESULT if buffer.dtype.element_ty == gl.float32 else whole_rows(WIDTH, gl.num_warps())
-    pointers, inside = places(buffer + row * WIDTH, WIDTH, part, WIDTH, WIDTH, MOVED, plan)
+    pointers, inside = addresses(buffer + row * WIDTH, WIDTH, part, WIDTH, WIDTH, MOVED, plan)
     return gl.convert_layout(gl.load(pointers, inside, other=0.0), RESULT)
 
 
 @jit
-def store_tile(first: tl.tensor, stride: tl.tensor, part: Part, x: tl.tensor, WIDTH: gl.constexpr, plan: PathPlan) -> None:
-    """The reverse, into any tensor."""
+def store_rows(
+    first: tl.tensor, stride: tl.tensor, part: Part, x: tl.tensor, WIDTH: gl.constexpr, plan: PathPlan
+) -> None:
+    """The reverse, into any tensor that is `WIDTH` wide."""
     RESULT: gl.constexpr = result(x.shape[1], gl.num_warps())
     MOVED: gl.constexpr = RESULT if first.dtype.element_ty == gl.float32 else whole_rows(x.shape[1], gl.num_warps())
-    pointers, inside = places(first, stride, part, WIDTH, x.shape[1], MOVED, plan)
+    pointers, inside = addresses(first, stride, part, WIDTH, x.shape[1], MOVED, plan)
     gl.store(pointers, gl.convert_layout(x.to(first.dtype.element_ty), MOVED), inside)
+
+
+@jit
+def store_tile(buffer: tl.tensor, row: tl.tensor, part: Part, x: tl.tensor, plan: PathPlan) -> None:
+    """The same into a buffer."""
+    store_rows(buffer + row * x.shape[1], x.shape[1], part, x, x.shape[1], plan)

@@ -1,16 +1,19 @@
-"""The chunks that a program meets, one after another, on their way through a ring in shared memory."""
+"""The chunks that a program meets, one after another, on their way through a ring of two in shared memory.
+
+One is read while the next arrives. More room was no faster, as two or three programs share a multiprocessor.
+"""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
 from fla_edu.ops.common.tiles import Buffer, Head
-from fla_edu.ops.engine.hopper.copies import whole_rows
+from fla_edu.ops.engine.hopper.copies import land, whole_rows
 from fla_edu.ops.engine.hopper.machine import CHUNK, stage_of, tiles, vectors
 from fla_edu.ops.path.call import PathPlan
 from fla_edu.ops.path.chunks import PathChunk
 from fla_edu.ops.path.tree import carried_row
-from fla_edu.runtime.gluon import Shared, async_copy, async_load, barrier, gl, hopper, jit
+from fla_edu.runtime.gluon import Shared, async_load, barrier, gl, jit
 
 
 class Stream(NamedTuple):
@@ -37,8 +40,8 @@ class Ring(NamedTuple):
 @jit
 def new_ring(DTYPE: gl.constexpr, plan: PathPlan) -> Ring:
     return Ring(
-        vectors=tiles(plan.STAGES, CHUNK, plan.BK, gl.float16), given=tiles(plan.STAGES, CHUNK, plan.BV, DTYPE),
-        gates=vectors(plan.STAGES, CHUNK), means=vectors(plan.STAGES, CHUNK),
+        vectors=tiles(2, CHUNK, plan.BK, gl.float16), given=tiles(2, CHUNK, plan.BV, DTYPE),
+        gates=vectors(2, CHUNK), means=vectors(2, CHUNK),
     )
 
 
@@ -67,30 +70,28 @@ def fetch(
 
 @jit
 def request(ring: Ring, stream: Stream, n: tl.tensor, chunk: PathChunk, ALIGNED: gl.constexpr, plan: PathPlan) -> None:
-    """Begin to copy the stream's `n`th chunk. Past the end it is the last one again, so that the loop has no branch."""
-    number = stream.first + stream.step * gl.minimum(n, stream.count - 1)
-    # Two chunks meet at the level of the highest bit in which their numbers differ: a float's exponent.
-    depth = ((number ^ stream.own).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 127 - stream.bottom
-    distance = (number - chunk.number) * CHUNK
-    row = carried_row(chunk, depth, stream.means is None, plan) + distance
-    fetch(stage_of(ring.vectors, n), stream.vectors + row * plan.BK, plan.BK, CHUNK, plan.BK)
-    values = stream.given
-    tokens = CHUNK if stream.means is None else chunk.tokens - distance  # keys' chunks are whole
-    first = values.first + (chunk.start + distance) * values.stride
-    fetch(stage_of(ring.given, n), first, values.stride, tokens, plan.V, ALIGNED)
-    t = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    async_load(stage_of(ring.gates, n), stream.gates + (carried_row(chunk, depth, False, plan) + distance) + t, None)
-    if stream.means is not None:
-        async_load(stage_of(ring.means, n), stream.means + (chunk.index * CHUNK + distance) + t, None)
-    async_copy.commit_group()
+    """Begin to copy the stream's `n`th chunk, if it has that many."""
+    if n < stream.count:
+        number = stream.first + stream.step * n
+        # Two chunks meet at the level of the highest bit in which their numbers differ: a float's exponent.
+        depth = ((number ^ stream.own).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 127 - stream.bottom
+        distance = (number - chunk.number) * CHUNK
+        row = carried_row(chunk, depth, stream.means is None, plan) + distance
+        fetch(stage_of(ring.vectors, n), stream.vectors + row * plan.BK, plan.BK, CHUNK, plan.BK)
+        given = stream.given
+        tokens = CHUNK if stream.means is None else chunk.tokens - distance  # a left block's chunks are whole
+        first = given.first + (chunk.start + distance) * given.stride
+        fetch(stage_of(ring.given, n), first, given.stride, tokens, plan.V, ALIGNED)
+        t = gl.arange(0, CHUNK, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        async_load(stage_of(ring.gates, n), stream.gates + carried_row(chunk, depth, False, plan) + distance + t, None)
+        if stream.means is not None:
+            async_load(stage_of(ring.means, n), stream.means + chunk.index * CHUNK + distance + t, None)
 
 
 @jit
-def arrive(LATER: gl.constexpr, FENCE: gl.constexpr = True) -> None:
-    """Wait for all but so many `LATER` requests, and for the other warps. The tensor cores may then read the tiles."""
-    async_copy.wait_group(LATER)
-    if FENCE:
-        hopper.fence_async_shared()
+def arrive() -> None:
+    """Wait for the copies, and for the other warps. The tensor cores may then read the tiles."""
+    land()
     barrier()
 
 
