@@ -4,19 +4,20 @@ import functools
 
 import pytest
 import torch
+from descriptors import disassemble, suspects
 from offline import compiling
-from support import DEVICE, SMALL, assert_close, check, draw, in_teams, packing, recording
+from support import DEVICE, SMALL, admitted, assert_close, check, draw, in_teams, packing, recording, segments_of
 
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.engine.hopper import choice
-from fla_edu.runtime import hardware, offline, replay
+from fla_edu.runtime import hardware
 
 PATH = OPERATORS["path"]
 ONE = SMALL._replace(H=1)
 OURS = {"path_hopper_leaves_kernel", "path_hopper_queries_kernel", "path_hopper_keys_kernel"}
-FORWARD = "path_hopper_attention_kernel"
+FORWARD, GRADIENTS = "path_hopper_attention_kernel", "path_hopper_gradients_kernel"
 
 pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
 on_hopper = functools.partial(in_teams, OURS | {FORWARD})
@@ -33,15 +34,17 @@ def with_gradients(x):
 @pytest.mark.parametrize(
     "shape",
     [
-        ONE._replace(T=260),
+        ONE._replace(T=200),
         pytest.param(ONE._replace(T=270, K=80, V=128, offsets=(0, 1, 1, 265)), marks=pytest.mark.full),
-        ONE._replace(T=140, K=72, V=20, group=2, offsets=(0, 3, 135)),  # pairs of chunks, and rows that are not aligned
+        ONE._replace(T=70, V=20, group=2, offsets=(0, 3, 69)),  # rows that are not aligned
+        ONE._replace(T=130, K=72),  # pairs of chunks
     ],
     ids=str,
 )
 def test_outputs_and_gradients(shape):
     with on_hopper():
-        check(PATH, lasting(draw(PATH, shape)), "triton", **packing(PATH, shape))
+        kernels = check(PATH, lasting(draw(PATH, shape)), "triton", **packing(PATH, shape))
+    assert (GRADIENTS in kernels) == (max(shape.K, shape.V) <= 64)
 
 
 @pytest.mark.parametrize("K", [16, pytest.param(128, marks=pytest.mark.full)])
@@ -79,6 +82,23 @@ def test_they_agree_with_the_portable_kernels_and_repeat(monkeypatch, dtype, K):
         ours, again = with_gradients(x), with_gradients(x)
     assert all(torch.equal(ours[name], again[name]) for name in ours)
     monkeypatch.setattr(choice, "PASSED", frozenset())
-    with recording() as launches:
+    with recording() as launches, segments_of(128):  # another card, so that no launch is replayed
         assert_close(ours, with_gradients(x), 1e-2)
     assert not OURS & {name for name, *_ in launches}
+
+
+@pytest.mark.full
+@pytest.mark.oldest
+@pytest.mark.parametrize(("K", "programs"), [(64, 2), (128, 1)])
+def test_they_compile_and_their_products_overlap(K, programs):
+    """ptxas makes each product wait for the last, in the whole kernel, as soon as it is short of registers."""
+    x = inputs.draw(PATH, Shape(1, 70, 2, K, K), torch.bfloat16, "cpu")
+    with admitted(), compiling(90) as binaries:
+        with_gradients(x)
+    ours = {binary.name: binary for binary in binaries if "hopper" in binary.name}
+    assert ours.keys() >= OURS | {FORWARD}
+    for binary in ours.values():
+        code = disassemble(binary)
+        assert programs * binary.metadata.shared <= hardware.H100.shared_memory
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
+        assert not suspects(code)

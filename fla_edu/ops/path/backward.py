@@ -38,17 +38,24 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     views, do = call.views(x), call.view(upstream.do)
     whole = whole_rows(call, views.v, do, saved)
     sums = descend(call, views.v, do, saved, whole, options.scale)
-    dq = call.shares(x.q)  # it holds the leaves' `ds` first, which saves a twentieth of the peak memory
-    within = inside(call, x, views, do, saved, sums, whole, options.scale, spare=dq)  # steps 9 and 14
-    sums = sums._replace(dv=None)  # frees it, before the last gradients get their room
-    leaves = gradients(call, x, views, within.ds, saved, sums, whole, options.scale, dq=dq)  # steps 11 to 13
+    if call.hopper and call.hopper.gradients:
+        from fla_edu.ops.path.hopper.leaves_backward import all_gradients
+
+        d = Inputs(
+            q=call.shares(x.q), k=call.shares(x.k), v=call.shares(x.v), w=call.shares(x.w), beta=call.shares(x.beta),
+            g=None if x.g is None else call.shares(x.g), cu_seqlens=None,
+        )
+        all_gradients(call, call.hopper.gradients, views, do, saved, sums, whole, options.scale, into=call.views(d))
+    else:
+        dq = call.shares(x.q)  # it holds the leaves' `ds` first
+        within = inside(call, x, views, do, saved, sums, whole, options.scale, spare=dq)  # steps 9 and 14
+        sums = sums._replace(dv=None)  # frees it, before the last gradients get their room
+        leaves = gradients(call, x, views, within.ds, saved, sums, whole, options.scale, dq=dq)  # steps 11 to 13
+        d = Inputs(q=dq, k=leaves.dk, v=within.dv, w=leaves.dw, beta=leaves.dbeta, g=within.dg, cu_seqlens=None)
     heads = x.k.shape[2]
-    return Inputs(
-        q=leaves.dq,
-        k=add_partials(leaves.dk, heads, x.k.dtype),
-        v=add_partials(within.dv, heads, x.v.dtype),
-        w=add_partials(leaves.dw, heads, x.w.dtype),
-        beta=add_partials(leaves.dbeta, heads, x.beta.dtype),
-        g=within.dg,
-        cu_seqlens=None,
+    return d._replace(
+        k=add_partials(d.k, heads, x.k.dtype),
+        v=add_partials(d.v, heads, x.v.dtype),
+        w=add_partials(d.w, heads, x.w.dtype),
+        beta=add_partials(d.beta, heads, x.beta.dtype),
     )

@@ -25,6 +25,7 @@ class HopperTiles(NamedTuple):
     attention: PathTiles
     queries: PathTiles
     keys: PathTiles
+    gradients: PathTiles | None  # None takes the portable kernels
 
 
 class Settings(NamedTuple):
@@ -72,12 +73,12 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         return Settings(
             chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
             keys=loop, inside=four, gradients=eight,
-            hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair),
+            hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair, gradients=None),
         )
     # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
     third, loop = PathTiles(warps=4, registers=168), PathTiles(warps=4, stages=3, columns=64, registers=168)
     return Settings(
         chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
         keys=loop, inside=third, gradients=four,
-        hopper=HopperTiles(leaves=third, attention=third, queries=third, keys=third),
+        hopper=HopperTiles(leaves=third, attention=third, queries=third, keys=third, gradients=four),
     )

@@ -33,7 +33,7 @@ from fla_edu.ops.path.hopper.rows import (
     store_tile,
     taking_part,
 )
-from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, request
+from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, own_values, request
 from fla_edu.ops.path.meeting import Meeting, meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import HopperTiles
@@ -87,14 +87,6 @@ def enter_level(
         back = finish_with(start(left, P if KEYS else transposed(P), VECTORS), left)
         dx = either(part, unit * back, dx, VECTORS, plan)
     return dx, gates[:, None]
-
-
-@jit
-def own_values(x: View, chunk: PathChunk, ALIGNED: gl.constexpr, plan: PathPlan) -> Shared:
-    """Begin to copy the program's rows of `v` or `do`."""
-    head, tile = head_of(x, chunk.batch, chunk.head), tiles(1, plan.ROWS, plan.BV, x.data.dtype.element_ty).index(0)
-    fetch(tile, head.first + chunk.start * head.stride, head.stride, chunk.tokens, plan.V, ALIGNED)
-    return tile
 
 
 @jit(do_not_specialize=VARYING)

@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.tiles import Rows, View, head_of, load_tokens
-from fla_edu.ops.engine.hopper.copies import HALVES, are_aligned, whole_rows
+from fla_edu.ops.common.tiles import View
+from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
 from fla_edu.ops.engine.hopper.inverse import SQUARE, complete_inverse, in_the_diagonal_blocks, invert_blocks
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
@@ -13,47 +13,30 @@ from fla_edu.ops.engine.hopper.machine import (
     finish_with,
     operand,
     places,
-    prefetch,
     publish,
     start,
     start_adding,
-    tiles,
     transposed,
     vectors,
 )
-from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, in_head, own_chunk
-from fla_edu.ops.path.hopper.rows import Part, addresses, by_row, result, store_numbers, store_tile
-from fla_edu.ops.path.hopper.stream import arrive, fetch
-from fla_edu.ops.path.leaves import in_base_2
+from fla_edu.ops.path.hopper.inputs import (
+    between,
+    expect,
+    in_unit,
+    load_factors,
+    load_gates,
+    load_input,
+    new_tile,
+    sum_gates,
+)
+from fla_edu.ops.path.hopper.rows import Part, by_row, result, store_numbers, store_tile
+from fla_edu.ops.path.hopper.stream import arrive, own_values
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.settings import HopperTiles
-from fla_edu.ops.path.units import rounded_to, split, unit_of_direction, units_of
+from fla_edu.ops.path.units import rounded_to, split, units_of
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
-
-
-@jit
-def load_input(x: View, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
-    """A chunk of `q`, `k` or `w`."""
-    head, tokens = head_of(x, chunk.batch, chunk.head), Part(start=0, end=chunk.tokens)
-    first = head.first + chunk.start * head.stride
-    pointers, inside = addresses(first, head.stride, tokens, plan.K, plan.BK, whole_rows(plan.BK), plan)
-    return gl.load(pointers, inside, other=0.0)
-
-
-@jit
-def expect(x: View, chunk: PathChunk, WIDTH: gl.constexpr) -> None:
-    """Have a chunk brought to the L2 cache, long before there is room for it."""
-    head = head_of(x, chunk.batch, chunk.head)
-    t = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, HALVES)), chunk.tokens - 1)[:, None]
-    halves = gl.arange(0, 2, gl.SliceLayout(0, HALVES))[None, :] * (WIDTH // 2)
-    prefetch(head.first + (chunk.start + t) * head.stride + halves)
-
-
-@jit
-def new_tile(WIDTH: gl.constexpr) -> Shared:
-    return tiles(1, CHUNK, WIDTH, gl.float16).index(0)
 
 
 @jit
@@ -62,13 +45,9 @@ def multiply_factors(
     chunk: PathChunk, plan: PathPlan,
 ) -> None:
     """Fills in the four tiles, and stores `X` and `P`."""
-    ROWS: gl.constexpr = whole_rows(plan.BK)
     VECTORS: gl.constexpr = result(plan.BK, 4)
-    t, whole = gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS)), Part(start=0, end=CHUNK)
-    beta = load_tokens(betas, chunk.batch, chunk.head, Rows(start=chunk.start, t=t, size=chunk.tokens))
-    x = load_input(w_in, chunk, plan).to(gl.float32)
-    unit = unit_of_direction(gl.max(gl.abs(x), 1), beta)
-    x, beta = x * over(unit)[:, None], beta * unit * unit
+    whole = Part(start=0, end=CHUNK)
+    x, beta, _ = load_factors(w_in, betas, chunk, plan)
     high, rest = split(x, gl.float16)
     w_rest, strengths = new_tile(plan.BK), vectors(1, CHUNK).index(0)
     w.store(high)
@@ -119,29 +98,6 @@ def multiply_factors(
         store_tile(rests, 2 * chunk.shared * plan.BK + first, whole, P_rest, plan)
 
 
-@jit
-def sum_gates(g: View, sums: Shared, saved: Saved, chunk: PathChunk, scale: tl.tensor) -> None:
-    """Stores the chunk's gates, and leaves their running sum in `sums`, as two float32 parts."""
-    t = gl.arange(0, CHUNK, TOKENS)
-    if g is None:
-        gates = gl.full([CHUNK], 0.0, gl.float64, TOKENS)
-    else:
-        given = load_tokens(g, chunk.batch, chunk.head, Rows(start=chunk.start, t=t, size=chunk.tokens))
-        gates = in_base_2(given, scale).to(gl.float64)
-    G, total = tl.cumsum(gates, 0), gl.sum(gates, 0)
-    high = G.to(gl.float32)
-    sums.index(0).store(high)
-    sums.index(1).store((G - high.to(gl.float64)).to(gl.float32))
-    gl.store(saved.from_start + chunk.index * CHUNK + t, high)
-    gl.store(saved.to_end + chunk.index * CHUNK + t, (total - G).to(gl.float32))
-    gl.store(saved.totals + 2 * chunk.index, total.to(gl.float32))
-
-
-@jit
-def between(sums: Shared) -> tl.tensor:
-    return sums.load(gl.SliceLayout(1, SQUARE))[:, None] - sums.load(gl.SliceLayout(0, SQUARE))[None, :]
-
-
 @jit(do_not_specialize=VARYING)
 def path_hopper_leaves_kernel(
     q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, saved: Saved, rests: tl.tensor,
@@ -166,8 +122,7 @@ def path_hopper_leaves_kernel(
 
         # 2. What the factors take from the keys.
         k, minus_U = new_tile(plan.BK), new_tile(CHUNK)
-        given = load_input(k_in, chunk, plan)
-        k.store((given.to(gl.float32) * over(k_unit)).to(gl.float16))
+        k.store(in_unit(load_input(k_in, chunk, plan), k_unit))
         publish()
         i, j = places(SQUARE)
         minus_U.store(gl.where(i > j, -finish(start(scaled, transposed(k), SQUARE)), 0.0).to(gl.float16))
@@ -175,22 +130,24 @@ def path_hopper_leaves_kernel(
         taken = finish(start(X, minus_U, SQUARE))
         barrier()
         minus_U.store(taken.to(gl.float16))
-        v, values = tiles(1, CHUNK, plan.BV, DTYPE).index(0), head_of(v_in, chunk.batch, chunk.head)
-        fetch(v, values.first + chunk.start * values.stride, values.stride, chunk.tokens, plan.V, ALIGNED)
+        v = own_values(v_in, chunk, ALIGNED, plan)
         publish()
 
         # 5. The keys at the end.
         keys = finish(start_adding(transposed(minus_U), w, k.load(VECTORS).to(gl.float32)))
         store_tile(saved.keys, chunk.shared * CHUNK, whole, keys, plan)
 
-        sums = vectors(2, CHUNK)
+        t, parts = gl.arange(0, CHUNK, TOKENS), vectors(2, CHUNK)
         for member in tl.range(plan.GROUP, disable_licm=True):
             own = in_head(chunk, member)
             units = units_of(saved, own, scale, plan)
-            q = load_input(q_in, own, plan)
+            q, gates = load_input(q_in, own, plan), load_gates(g, own, scale)
             barrier()
-            sum_gates(g, sums, saved, own, scale)
-            q = operand(q.to(gl.float32) * over(units.q), gl.float16, SQUARE)
+            G, total = sum_gates(gates, parts), gl.sum(gates.to(gl.float64), 0)
+            gl.store(saved.from_start + own.index * CHUNK + t, G.to(gl.float32))
+            gl.store(saved.to_end + own.index * CHUNK + t, (total - G).to(gl.float32))
+            gl.store(saved.totals + 2 * own.index, total.to(gl.float32))
+            q = operand(in_unit(q, units.q), gl.float16, SQUARE)
             arrive()
 
             # 3, 4, 5. Who notices, the scores, and the queries at the start.
@@ -199,8 +156,7 @@ def path_hopper_leaves_kernel(
             scores = hopper.warpgroup_mma_wait(0, deps=[start_adding(E, minus_U, plain), E, q])[0]
             left = operand(E, gl.float16, VECTORS)
             queries = start_adding(left, minus_Y, gl.convert_layout(q, VECTORS).to(gl.float32))
-            gates = between(sums.index(0)) + between(sums.index(1))
-            scores = gl.where(i >= j, units.score * scores + gates, -float("inf"))
+            scores = gl.where(i >= j, units.score * scores + between(parts), -float("inf"))
             store_tile(saved.queries, own.index * CHUNK, whole, finish_with(queries, left), plan)
 
             # 4. The first part of the softmax.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.tiles import Buffer, Head
+from fla_edu.ops.common.tiles import Buffer, Head, View, head_of
 from fla_edu.ops.engine.hopper.copies import land, whole_rows
 from fla_edu.ops.engine.hopper.machine import CHUNK, stage_of, tiles, vectors
 from fla_edu.ops.path.call import PathPlan
@@ -66,6 +66,14 @@ def fetch(
         async_load(tile, pointers, inside)
     else:
         tile.store(gl.load(pointers, inside, other=0.0))
+
+
+@jit
+def own_values(x: View, chunk: PathChunk, ALIGNED: gl.constexpr, plan: PathPlan) -> Shared:
+    """Begin to copy the program's rows of `v` or `do`."""
+    head, tile = head_of(x, chunk.batch, chunk.head), tiles(1, plan.ROWS, plan.BV, x.data.dtype.element_ty).index(0)
+    fetch(tile, head.first + chunk.start * head.stride, head.stride, chunk.tokens, plan.V, ALIGNED)
+    return tile
 
 
 @jit

@@ -1,0 +1,233 @@
+"""`path_inside_kernel` and `path_gradients_kernel` in one, for 16-bit inputs and heads of up to 64.
+
+It makes the factors once, and `ds` stays on the chip. The tiles of wider heads would not fit in shared memory.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.tiles import View, head_of
+from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
+from fla_edu.ops.engine.hopper.inverse import SQUARE
+from fla_edu.ops.engine.hopper.machine import (
+    CHUNK,
+    TOKENS,
+    finish,
+    finish_with,
+    operand,
+    places,
+    publish,
+    start,
+    start_adding,
+    tiles,
+    transposed,
+    vectors,
+)
+from fla_edu.ops.engine.hopper.ranges import over
+from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
+from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
+from fla_edu.ops.path.hopper.inputs import between, in_unit, load_factors, load_gates, load_input, new_tile, sum_gates
+from fla_edu.ops.path.hopper.rows import Part, addresses, load_numbers, load_tile, store_rows
+from fla_edu.ops.path.hopper.stream import arrive, fetch, own_values
+from fla_edu.ops.path.leaves import FLOOR
+from fla_edu.ops.path.records import Saved, WholeRows
+from fla_edu.ops.path.settings import PathTiles
+from fla_edu.ops.path.tree_backward import BlockSums
+from fla_edu.ops.path.units import LIFT, LOWER, ds_unit, units_of
+from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
+
+
+class Leaf(NamedTuple):
+    """A chunk's inputs, in their units, and what steps 1 to 3 make of them."""
+
+    q: Shared
+    k: Shared
+    w: Shared
+    scaled: Shared
+    X: Shared
+    minus_U: Shared
+    minus_Y: Shared
+    E: Shared
+
+
+@jit
+def rows_if(condition: tl.tensor) -> Part:
+    return Part(start=0, end=gl.where(condition, CHUNK, 0))
+
+
+@jit
+def store_chunk(out: View, chunk: PathChunk, x: tl.tensor, WIDTH: gl.constexpr, plan: PathPlan) -> None:
+    head = head_of(out, chunk.batch, chunk.head)
+    store_rows(head.first + chunk.start * head.stride, head.stride, Part(start=0, end=chunk.tokens), x, WIDTH, plan)
+
+
+@jit
+def store_tokens(out: View, chunk: PathChunk, x: tl.tensor, LAYOUT: gl.constexpr) -> None:
+    head, t = head_of(out, chunk.batch, chunk.head), gl.arange(0, CHUNK, LAYOUT)
+    gl.store(head.first + (chunk.start + t) * head.stride, x.to(head.first.dtype.element_ty), t < chunk.tokens)
+
+
+@jit
+def load_digits(digits: tl.tensor, chunk: PathChunk, wanted: tl.tensor, plan: PathPlan) -> tl.tensor:
+    first = digits + chunk.index * (CHUNK * CHUNK)
+    pointers, inside = addresses(first, CHUNK, rows_if(wanted), CHUNK, CHUNK, whole_rows(CHUNK), plan)
+    return gl.load(pointers, inside, other=0.0)
+
+
+@jit
+def scores_again(x: Leaf) -> tl.tensor:
+    """Steps 2 to 4, without the gates. Fills in the factors."""
+    i, j = places(SQUARE)
+    overlaps, noticed = start(x.scaled, transposed(x.k), SQUARE), start(x.q, transposed(x.w), SQUARE)
+    Y, plain = start(x.X, x.scaled, SQUARE), start(x.q, transposed(x.k), SQUARE)
+    x.minus_U.store(gl.where(i > j, -finish(overlaps, 3), 0.0).to(gl.float16))
+    x.E.store(gl.where(i >= j, finish(noticed, 2), 0.0).to(gl.float16))
+    publish()
+    taken = start(x.X, x.minus_U, SQUARE)
+    x.minus_Y.store((-finish(Y, 2)).to(gl.float16))
+    plain, taken = hopper.warpgroup_mma_wait(0, deps=[plain, taken])
+    barrier()
+    x.minus_U.store(taken.to(gl.float16))
+    publish()
+    return finish(start_adding(x.E, x.minus_U, plain))
+
+
+@jit
+def gate_gradients(ds: tl.tensor, sums: BlockSums, chunk: PathChunk) -> tl.tensor:
+    """Step 14. Going back past token t adds its pairs with earlier keys, and drops those with later queries."""
+    before, after = outside(chunk, 1)
+    t = gl.arange(0, CHUNK, TOKENS)
+    as_query = gl.load(sums.dfrom_start + chunk.index * CHUNK + t, before & (t >= 0), other=0.0)
+    as_key = gl.load(sums.dto_end + chunk.index * CHUNK + t - 1, after & (t > 0), other=0.0)  # that of token t - 1
+    crossing = gl.load(sums.dtotals + chunk.index, before & after, other=0.0)
+    i, j = places(SQUARE)
+    ds = gl.where(i > j, ds, 0.0)
+    as_query += gl.convert_layout(gl.sum(ds, 1), TOKENS) - gl.convert_layout(gl.sum(ds, 0), TOKENS)
+    return tl.cumsum(as_query, 0, reverse=True) + tl.cumsum(as_key, 0) + crossing
+
+
+@jit(do_not_specialize=VARYING)
+def path_hopper_gradients_kernel(
+    q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, do_in: View, dq_out: View, dk_out: View,
+    dv_out: View, dw_out: View, dbeta_out: View, dg_out: View, saved: Saved, sums: BlockSums, whole: WholeRows,
+    scale: tl.tensor, ALIGNED: gl.constexpr, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    H: tl.tensor, plan: PathPlan,
+) -> None:
+    """`ds` among a chunk's own tokens, and from it and the leaf's gradients all those of the inputs.
+
+    The grid is (head, chunk), and a program owns one. Every tile is a `SQUARE`. Lesson 11.
+    """
+    DTYPE: gl.constexpr = do_in.data.dtype.element_ty
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SQUARE)
+    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
+    if chunk.exists:
+        before, after = outside(chunk, 1)
+        own, every = chunk.index * CHUNK, Part(start=0, end=CHUNK)
+        x = Leaf(
+            q=new_tile(CHUNK), k=new_tile(CHUNK), w=new_tile(CHUNK), scaled=new_tile(CHUNK), X=new_tile(CHUNK),
+            minus_U=new_tile(CHUNK), minus_Y=new_tile(CHUNK), E=new_tile(CHUNK),
+        )
+        v, do, dP = own_values(v_in, chunk, ALIGNED, plan), own_values(do_in, chunk, ALIGNED, plan), new_tile(CHUNK)
+        fetch(x.X, saved.inverses + chunk.shared * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK)
+        fetch(dP, sums.dproducts.digits + own * CHUNK, CHUNK, rows_if(before & after).end, CHUNK)
+        q, k, gates = load_input(q_in, chunk, plan), load_input(k_in, chunk, plan), load_gates(g, chunk, scale)
+        units, unit = units_of(saved, chunk, scale, plan), ds_unit(whole.largest, chunk, plan)
+        w, beta, w_unit = load_factors(w_in, betas, chunk, plan)
+        parts, factors = vectors(2, CHUNK), vectors(2, CHUNK)
+        x.q.store(in_unit(q, units.q))
+        x.k.store(in_unit(k, units.k))
+        x.w.store(w.to(gl.float16))
+        x.scaled.store((beta[:, None] * w).to(gl.float16))
+        factors.index(0).store(beta)
+        factors.index(1).store(w_unit)
+        sum_gates(gates, parts)
+        arrive()
+
+        # What is loaded here arrives while the scores are made again.
+        lse = load_numbers(saved.lse + own, every, SQUARE, plan)
+        mean = load_numbers(whole.means + own, every, SQUARE, plan)
+        earlier = load_numbers(sums.dfrom_start + own, rows_if(before), SQUARE, plan)
+        dv = load_tile(sums.dv, own, rows_if(after), CHUNK, plan)
+        dq_digits = load_digits(sums.dq.digits, chunk, before, plan)
+        dk_digits = load_digits(sums.dk.digits, chunk, after, plan)
+        dq_unit = gl.load(sums.dq.units + chunk.index, before, other=0.0)
+        dk_unit = gl.load(sums.dk.units + chunk.index, after, other=0.0)
+        dP_unit = gl.load(sums.dproducts.units + chunk.index, before & after, other=0.0)
+        scores = scores_again(x)
+
+        # 9, 14. The gradients of the scores, the values and the gates. A row of `ds` is mended to sum to 0.
+        dweights = start(do, transposed(v), SQUARE)
+        i, j = places(SQUARE)
+        weights = gl.exp2(gl.where(i >= j, units.score * scores + between(parts), -float("inf")) - lse[:, None] + LIFT)
+        rounded = tiles(1, CHUNK, CHUNK, DTYPE).index(0)
+        rounded.store(weights.to(DTYPE))
+        publish()
+        new_dv = start_adding(transposed(rounded), do, dv)
+        dscores = weights * ((1 / unit) * finish(dweights, 1) - mean[:, None])
+        dscores -= weights * ((earlier + gl.sum(dscores, 1)) * LOWER)[:, None]
+        store_chunk(dv_out, chunk, finish(new_dv) * LOWER, plan.V, plan)
+        if g is not None:
+            dg = gate_gradients(dscores, sums, chunk) * (unit * scale * LOWER)
+            store_tokens(dg_out, chunk, gl.where(gates == FLOOR, 0.0, dg), TOKENS)
+
+        # The four gradients that go on get one unit, which leaves the largest entry near 1 / 4.
+        common = float16_unit(gl.maximum(gl.max(gl.max(gl.abs(dscores), 1), 0), 1e-20))
+        common = 65536 * gl.maximum(gl.maximum(common, dP_unit), gl.maximum(dq_unit, dk_unit))
+        ds, dqueries, dkeys = new_tile(CHUNK), new_tile(CHUNK), new_tile(CHUNK)
+        ds.store(in_unit(dscores, common))
+        dqueries.store((dq_digits.to(gl.float32) * (dq_unit * over(common))).to(gl.float16))
+        dkeys.store((dk_digits.to(gl.float32) * (dk_unit * over(common))).to(gl.float16))
+        dP_unit *= over(common)
+        unit *= common * LOWER * scale
+        beta, w_unit = factors.index(0).load(BY_ROW), factors.index(1).load(BY_ROW)
+        publish()
+
+        # 11. Back through steps 4 and 5. In `dw`, the term `-Y dP^T` is `X through_P`.
+        for_dY, for_dw = start(x.w, dP, SQUARE), start(x.w, transposed(dP), SQUARE)
+        for_dE = start_adding(dqueries, transposed(x.minus_Y), start(ds, transposed(x.minus_U), SQUARE))
+        for_dU = start_adding(x.w, transposed(dkeys), start(transposed(x.E), ds, SQUARE))
+        for_dY = start_adding(transposed(x.E), dqueries, dP_unit * finish(for_dY, 5))
+        dq = start_adding(ds, x.k, dqueries.load(SQUARE).to(gl.float32))
+        for_dw, for_dE, for_dU, for_dY, dq = hopper.warpgroup_mma_wait(0, deps=[for_dw, for_dE, for_dU, for_dY, dq])
+        through_P, dU, dY, dE = dP, x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
+        barrier()
+        through_P.store((-(dP_unit * beta)[:, None] * for_dw).to(gl.float16))
+        dE.store(gl.where(i >= j, for_dE, 0.0).to(gl.float16))
+        dU.store((-for_dU).to(gl.float16))
+        dY.store((-for_dY).to(gl.float16))
+        publish()
+
+        # 12. Back through the inverse.
+        dq = start_adding(dE, x.w, dq)
+        for_FU, for_FY = start(transposed(x.X), dU, SQUARE), start(transposed(x.X), dY, SQUARE)
+        dw = start_adding(x.X, through_P, start_adding(x.minus_U, dkeys, start(transposed(dE), x.q, SQUARE)))
+        dk = start_adding(transposed(ds), x.q, dkeys.load(SQUARE).to(gl.float32))
+        dq, for_FU, for_FY, dw, dk = hopper.warpgroup_mma_wait(0, deps=[dq, for_FU, for_FY, dw, dk])
+        FU, dA, FY = dU, dY, operand(for_FY, gl.float16, SQUARE)
+        barrier()
+        FU.store(gl.where(i > j, for_FU, 0.0).to(gl.float16))
+        publish()
+        for_dA = start_adding(FY, transposed(x.minus_Y), start(FU, transposed(x.minus_U), SQUARE))
+        dk, dscaled = start_adding(transposed(FU), x.scaled, dk), start_adding(FU, x.k, for_FY)
+        store_chunk(dq_out, chunk, (unit * units.k) * dq, plan.K, plan)
+        dA.store(gl.where(i > j, finish_with(for_dA, FY, 2), 0.0).to(gl.float16))
+        publish()
+
+        # 13. Back to beta and w, and out of the units.
+        dscaled, dw = start_adding(dA, x.w, dscaled), start_adding(transposed(dA), x.scaled, dw)
+        store_chunk(dk_out, chunk, (unit * units.q) * finish(dk, 3), plan.K, plan)
+        dscaled, dw = hopper.warpgroup_mma_wait(0, deps=[dscaled, dw])
+        unit *= units.q * units.k
+        dbeta = unit * w_unit * w_unit * gl.sum(dscaled * x.w.load(SQUARE).to(gl.float32), 1)
+        store_tokens(dbeta_out, chunk, dbeta, BY_ROW)
+        store_chunk(dw_out, chunk, (unit / w_unit)[:, None] * (dw + beta[:, None] * dscaled), plan.K, plan)
+
+
+def all_gradients(
+    call: PathCall, settings: PathTiles, x: InputViews, do: View, saved: Saved, sums: BlockSums, whole: WholeRows,
+    scale: float, *, into: InputViews,
+) -> None:
+    """Writes each gradient `into` the member that has its input's name."""
+    call.launch(path_hopper_gradients_kernel, settings, *x, do, *into, saved, sums, whole, scale, are_aligned(x.v, do))
