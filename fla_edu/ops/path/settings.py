@@ -80,5 +80,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
     return Settings(
         chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
         keys=loop, inside=third, gradients=four,
-        hopper=HopperTiles(leaves=third, attention=third, queries=third, keys=third, gradients=four),
+        hopper=HopperTiles(
+            leaves=third, attention=PathTiles(warps=4, registers=128), queries=third, keys=third, gradients=four
+        ),
     )

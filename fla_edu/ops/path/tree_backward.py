@@ -48,7 +48,8 @@ class Crossed(NamedTuple):
 
 
 def empty_crossed(call: PathCall) -> Crossed:
-    return Crossed(dx=empty_scaled(call, call.settings.chunk, call.depth), dgates=call.per_row(call.depth))
+    depth = max(min(call.depth, call.levels - 1), 1)  # nothing crosses a half of the root
+    return Crossed(dx=empty_scaled(call, call.settings.chunk, depth), dgates=call.per_row(depth))
 
 
 @triton.jit

@@ -93,7 +93,7 @@ def path_hopper_attention_kernel(
                 offset = either(part, from_start - lse, -float("inf"), SCORES, plan)[:, None]
                 count = gl.where(level < bottom, 0, 1 << level)  # an earlier sweep has had those
 
-                # 6, 8. This level's scores, a chunk at a time.
+                # 6, 8. This level's scores, a chunk at a time. As in `carry_chunk`, `done` must not be a mere bound.
                 for step in range(count):
                     n = done + step
                     arrive()
