@@ -177,8 +177,8 @@ _ROWS = [
     *_raw_forms("kda_raw", variants.KDA, define.per_channel("kda", "qk"), _CHANNEL, **_L2),
     *_raw_forms("kda_bounded", variants.KDA, define.per_channel("kda"), _CHANNEL, lower_bound=-5.0),
     *_raw_forms("oja_raw", variants.OJA, define.per_channel("oja"), _CHANNEL),
-    Usage("path", variants.PATH, "parallel_path_attn", define.path, "path_prepare_kernel", _kinds(variants.PATH)),
-    Usage("path_ungated", variants.PATH, "parallel_path_attn", define.path, "path_prepare_kernel",
+    Usage("path", variants.PATH, "parallel_path_attn", define.path, "path_attention_kernel", _kinds(variants.PATH)),
+    Usage("path_ungated", variants.PATH, "parallel_path_attn", define.path, "path_attention_kernel",
           _kinds(variants.PATH, without="g")),
 ]
 
