@@ -23,6 +23,13 @@ pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_h
 on_hopper = functools.partial(in_teams, OURS | {FORWARD})
 
 
+@pytest.fixture(autouse=True)
+def a_card_of_their_own():
+    """Launches are replayed for each card and shape, and other files have recorded the portable ones."""
+    with segments_of(192):
+        yield
+
+
 def lasting(x):
     return inputs.with_full_reflections(x) | {"g": x["g"] / 16}
 
