@@ -109,3 +109,12 @@ def test_they_compile_and_their_products_overlap(K, programs):
         assert programs * binary.metadata.shared <= hardware.H100.shared_memory
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
         assert not suspects(code)
+
+
+@pytest.mark.full
+def test_a_stride_whose_alignment_the_compiler_cannot_see():
+    """Time-major values have their stride at run time. This one is a multiple of 16 bytes, but not of 16 entries."""
+    x = inputs.draw(PATH, Shape(3, 70, 1, 16, 24), torch.bfloat16, "cpu")
+    with admitted(), compiling(90) as binaries:
+        PATH(x | {"v": x["v"].transpose(0, 1).contiguous().transpose(0, 1)}, backend="triton")
+    assert FORWARD in {binary.name for binary in binaries}

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.tiles import View, head_of
-from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
+from fla_edu.ops.engine.hopper.copies import whole_rows
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish_with,
@@ -38,7 +38,7 @@ from fla_edu.ops.path.hopper.rows import (
     store_tile,
     taking_part,
 )
-from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, request
+from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, can_be_copied, fetch, new_ring, request
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.settings import HopperTiles
@@ -141,6 +141,6 @@ def attend_without_maximum(
     left_over = call.per_chunk(1, torch.int32)
     call.launch(
         path_hopper_attention_kernel, settings.attention, v, out, saved, carried, left_over, *numbers,
-        are_aligned(v),
+        can_be_copied(v),
     )
     return left_over

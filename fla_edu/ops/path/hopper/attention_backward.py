@@ -6,7 +6,6 @@ import triton.language as tl
 
 from fla_edu.ops.common.products import float16_unit
 from fla_edu.ops.common.tiles import View, head_of
-from fla_edu.ops.engine.hopper.copies import are_aligned
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     finish,
@@ -33,7 +32,16 @@ from fla_edu.ops.path.hopper.rows import (
     store_tile,
     taking_part,
 )
-from fla_edu.ops.path.hopper.stream import Stream, along_rows, arrive, fetch, new_ring, own_values, request
+from fla_edu.ops.path.hopper.stream import (
+    Stream,
+    along_rows,
+    arrive,
+    can_be_copied,
+    fetch,
+    new_ring,
+    own_values,
+    request,
+)
 from fla_edu.ops.path.meeting import Meeting, meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import HopperTiles
@@ -210,5 +218,5 @@ def path_hopper_keys_kernel(
 
 def attend_backward(call: PathCall, settings: HopperTiles, v: View, do: View, *others: Any) -> None:
     """Takes the arguments of the portable kernels."""
-    call.launch(path_hopper_queries_kernel, settings.queries, v, do, *others, are_aligned(v, do))
-    call.launch(path_hopper_keys_kernel, settings.keys, v, do, *others, are_aligned(v, do))
+    call.launch(path_hopper_queries_kernel, settings.queries, v, do, *others, can_be_copied(v, do))
+    call.launch(path_hopper_keys_kernel, settings.keys, v, do, *others, can_be_copied(v, do))

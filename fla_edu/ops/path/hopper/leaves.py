@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.tiles import View
-from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
+from fla_edu.ops.engine.hopper.copies import whole_rows
 from fla_edu.ops.engine.hopper.inverse import SQUARE, complete_inverse, in_the_diagonal_blocks, invert_blocks
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
@@ -32,7 +32,7 @@ from fla_edu.ops.path.hopper.inputs import (
     sum_gates,
 )
 from fla_edu.ops.path.hopper.rows import Part, by_row, result, store_numbers, store_tile
-from fla_edu.ops.path.hopper.stream import arrive, own_values
+from fla_edu.ops.path.hopper.stream import arrive, can_be_copied, own_values
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.units import rounded_to, split, units_of
@@ -174,5 +174,5 @@ def leaves(
 ) -> None:
     call.launch(
         path_hopper_leaves_kernel, settings.leaves, x.q, x.k, x.v, x.w, x.beta, x.g, saved, rests, scale,
-        are_aligned(x.v), shared=True,
+        can_be_copied(x.v), shared=True,
     )

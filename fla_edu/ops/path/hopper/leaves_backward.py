@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fla_edu.ops.common.products import float16_unit
 from fla_edu.ops.common.tiles import View, head_of
-from fla_edu.ops.engine.hopper.copies import are_aligned, whole_rows
+from fla_edu.ops.engine.hopper.copies import whole_rows
 from fla_edu.ops.engine.hopper.inverse import SQUARE
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
@@ -30,7 +30,7 @@ from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
 from fla_edu.ops.path.hopper.inputs import between, in_unit, load_factors, load_gates, load_input, new_tile, sum_gates
 from fla_edu.ops.path.hopper.rows import Part, addresses, load_numbers, load_tile, store_rows
-from fla_edu.ops.path.hopper.stream import arrive, fetch, own_values
+from fla_edu.ops.path.hopper.stream import arrive, can_be_copied, fetch, own_values
 from fla_edu.ops.path.leaves import FLOOR
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import PathTiles
@@ -230,4 +230,5 @@ def all_gradients(
     scale: float, *, into: InputViews,
 ) -> None:
     """Writes each gradient `into` the member that has its input's name."""
-    call.launch(path_hopper_gradients_kernel, settings, *x, do, *into, saved, sums, whole, scale, are_aligned(x.v, do))
+    aligned = can_be_copied(x.v, do)
+    call.launch(path_hopper_gradients_kernel, settings, *x, do, *into, saved, sums, whole, scale, aligned)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fla_edu.ops.common.tiles import Buffer, Head, View, head_of
-from fla_edu.ops.engine.hopper.copies import land, whole_rows
+from fla_edu.ops.engine.hopper.copies import are_aligned, land, whole_rows
 from fla_edu.ops.engine.hopper.machine import CHUNK, stage_of, tiles, vectors
 from fla_edu.ops.path.call import PathPlan
 from fla_edu.ops.path.chunks import PathChunk
@@ -35,6 +35,11 @@ class Ring(NamedTuple):
     given: Shared
     gates: Shared
     means: Shared
+
+
+def can_be_copied(*views: View) -> bool:
+    """Whether the compiler sees that rows are aligned. Of a stride that is not compiled in, it sees a factor of 16."""
+    return are_aligned(*views) and not any(isinstance(x.time, int) and x.time % 16 for x in views)
 
 
 @jit
