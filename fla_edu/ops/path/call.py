@@ -8,13 +8,15 @@ from torch import Tensor
 from fla_edu.ops.common.pieces import divide, new_output
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Constant, View, optional_view, view
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path.records import Inputs
-from fla_edu.ops.path.settings import PathTiles, choose, padded
+from fla_edu.ops.path.settings import DEPTH, PathTiles, choose, padded
 from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import empty
 
-VARYING = ("T", "N", "segments", "H", "level")  # for `do_not_specialize`: a new size must not compile a new kernel
+# For `do_not_specialize`: a new size must not compile a new kernel.
+VARYING = ("T", "N", "segments", "H", "level", "bottom", "top", "keep")
 
 
 class PathPlan(NamedTuple):
@@ -29,6 +31,8 @@ class PathPlan(NamedTuple):
     ROWS: Constant
     COLUMNS: Constant
     STAGES: Constant
+    GROUP: Constant  # the heads of `q` that share a head of `k`
+    HEADS: Constant  # those that a program owns: one, or the whole group
 
 
 class InputViews(NamedTuple):
@@ -43,16 +47,16 @@ class InputViews(NamedTuple):
 
 
 class PathCall:
-    """`H` counts the heads of `q`. Each has its own programs and buffers, also where several share a head of `k`."""
+    """`H` counts the heads of `q`. A `shared` launch or buffer has only those of `k`."""
 
     def __init__(self, x: Inputs) -> None:
         self.like, self.cu_seqlens = x.q, x.cu_seqlens
         self.B, self.T, self.H, self.K = x.q.shape
-        self.V = x.v.shape[3]
+        self.V, self.group = x.v.shape[3], self.H // max(x.k.shape[2], 1)
         self.BK, self.BV = padded(self.K, x.q.dtype), padded(self.V, x.q.dtype)
         self.settings = choose(hardware.describe(x.q.device), x.q.dtype, self.BK, self.BV)
+        self.hopper = None if choice.untested(x.q.device) else self.settings.hopper  # None takes the portable kernels
         self.chunks = divide(x.q, x.cu_seqlens, self.settings.chunk)
-        self.programs = self.chunks.slots * self.H
         # bfloat16 has too few digits for a vector that is rounded several times, and then goes into an exponent.
         self.working_dtype = torch.float32 if x.q.dtype == torch.float32 else torch.float16
 
@@ -61,17 +65,32 @@ class PathCall:
         """Those below the root of a tree over all `T` tokens. The host does not know the lengths of packed ones."""
         return max(cdiv(self.T, self.settings.chunk) - 1, 0).bit_length()
 
-    def plan(self, tiles: PathTiles) -> PathPlan:
+    @property
+    def depth(self) -> int:
+        """The most levels in a sweep."""
+        return min(self.levels, DEPTH)
+
+    @property
+    def sweeps(self) -> list[range]:
+        """The levels from the leaves up, `DEPTH` at a time."""
+        return [range(bottom, min(bottom + DEPTH, self.levels)) for bottom in range(0, self.levels, DEPTH)]
+
+    def heads(self, shared: bool) -> int:
+        return self.H // self.group if shared else self.H
+
+    def plan(self, tiles: PathTiles, shared: bool) -> PathPlan:
         return PathPlan(
             K=constant(self.K), V=constant(self.V), BK=constant(self.BK), BV=constant(self.BV),
             SLICE=constant(min(self.BK, self.settings.slice)), CHUNK=constant(self.settings.chunk),
-            ROWS=constant(tiles.rows), COLUMNS=constant(tiles.columns), STAGES=constant(tiles.stages),
+            ROWS=constant(tiles.rows or self.settings.chunk), COLUMNS=constant(tiles.columns),
+            STAGES=constant(tiles.stages), GROUP=constant(self.group), HEADS=constant(self.group if shared else 1),
         )
 
-    def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any) -> None:
-        """Every kernel has the grid (head, chunk), and its last arguments are those of `chunks.own_chunk`."""
+    def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any, shared: bool = False) -> None:
+        """Every kernel has the grid (head, `ROWS` tokens), and its last arguments are those of `chunks.own_chunk`."""
+        programs = divide(self.like, self.cu_seqlens, tiles.rows or self.settings.chunk).slots * self.heads(shared)
         launch(
-            kernel, self.programs, self.like.device, *arguments, *self.chunks.row, self.H, self.plan(tiles),
+            kernel, programs, self.like.device, *arguments, *self.chunks.row, self.H, self.plan(tiles, shared),
             num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
         )
 
@@ -84,13 +103,13 @@ class PathCall:
             g=optional_view(x.g, self.H),
         )
 
-    def per_chunk(self, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def per_chunk(self, size: int, dtype: torch.dtype = torch.float32, *, shared: bool = False) -> Tensor:
         """A buffer with `size` numbers for each chunk and head."""
-        return empty(self.like, (self.programs * size,), dtype)
+        return empty(self.like, (self.chunks.slots * self.heads(shared) * size,), dtype)
 
-    def per_row(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def per_row(self, width: int, dtype: torch.dtype = torch.float32, *, shared: bool = False) -> Tensor:
         """A buffer with a `[CHUNK, width]` tile for each chunk and head."""
-        return self.per_chunk(self.settings.chunk * width, dtype)
+        return self.per_chunk(self.settings.chunk * width, dtype, shared=shared)
 
     def per_token(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Room for a `[B, T, *shape]` result."""

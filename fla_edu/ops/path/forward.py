@@ -1,20 +1,20 @@
-"""The forward pass in Triton: `naive.tree`, from the leaves up, with launches for each level.
+"""The forward pass in Triton: `naive.tree`, from the leaves up, with launches for each sweep of levels.
 
     1 to 5. each chunk's `Block`, and the attention among its own tokens                      leaves.py
-    7.      P = right.P left.P; queries and keys cross the blocks between them                tree.py
-    6, 8.   o = merge(o, softmax(right.q left.k^T + gates) left.v)                            attention.py
+    7.      P = right.P left.P; keys cross the blocks on their way to the queries              tree.py
+    6 to 8. o = merge(o, softmax(right.q left.k^T + gates) left.v), and the queries cross     attention.py
 
 Why a tree, and not a chain of chunks: no loop over keys holds a `P`, and a vector is rounded once for each level, not
-for each chunk. The price is launches: with the backward, 26 for 512 tokens, and 7 more each time the length doubles.
+for each chunk. The price is bytes: the keys are written out once for each level at which they take part.
 
-The kernels work in place. A tree has one buffer for all its nodes, and each level adds to the softmax of those below.
+The kernels work in place. A tree has one buffer for all its nodes, and each sweep adds to the softmax of those below.
 """
 
 from torch import Tensor
 
 from fla_edu.ops.path.attention import attend
 from fla_edu.ops.path.call import PathCall
-from fla_edu.ops.path.leaves import leaf_products, prepare
+from fla_edu.ops.path.leaves import prepare
 from fla_edu.ops.path.records import Inputs, Options, Saved
 from fla_edu.ops.path.tree import carry, empty_carried, join, key_cache
 from fla_edu.ops.path.units import measure, new_largest
@@ -28,14 +28,15 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     views = call.views(x)
     largest = measure(call, views.q, views.k, width=call.K, padded=call.BK)
     saved = room_to_save(call, largest)
-    rests = leaf_products(call, views, saved)  # steps 1, 2 and 5, for X and P
-    o = prepare(call, views, saved, options.scale)  # steps 2 to 5, for all else
-    carried = empty_carried(call)
-    for level in range(call.levels):
-        if level:
-            join(call, saved, rests, level - 1)  # step 7, for P and total
-        carry(call, saved, level, lse=None, into=carried)  # step 7, for the queries and keys
-        attend(call, views.v, saved, carried, options.scale, level, into=o)  # steps 6 and 8
+    rests = prepare(call, views, saved, options.scale)  # steps 1 to 5
+    for level in range(call.levels - 1):
+        join(call, saved, rests, level)  # step 7, for P and total
+    del rests
+    o, carried = call.per_token(x.q.dtype, call.H, call.V), empty_carried(call, with_queries=False)
+    for sweep in call.sweeps or [range(0)]:  # without levels, `attend` still writes the output
+        if sweep:
+            carry(call, saved, sweep, into=carried)  # step 7, for the keys
+        attend(call, views.v, saved, carried, options.scale, sweep, keep=mode.training, into=o)  # steps 6 to 8
     cache = key_cache(call, saved, like=x.k) if options.want_cache else None
     return Results(o=o, final=cache, saved=saved)
 
@@ -44,12 +45,12 @@ def room_to_save(call: PathCall, largest: Tensor) -> Saved:
     """A tree has fewer than two nodes for each chunk."""
     return Saved(
         largest=largest,
-        inverses=call.per_row(call.settings.chunk, call.working_dtype),
+        inverses=call.per_row(call.settings.chunk, call.working_dtype, shared=True),
         queries=call.per_row(call.BK, call.working_dtype),
-        keys=call.per_row(call.BK, call.working_dtype),
+        keys=call.per_row(call.BK, call.working_dtype, shared=True),
         from_start=call.per_row(1),
         to_end=call.per_row(1),
-        products=call.per_chunk(2 * call.BK * call.BK, call.working_dtype),
+        products=call.per_chunk(2 * call.BK * call.BK, call.working_dtype, shared=True),
         totals=call.per_chunk(2),
         o=call.per_row(call.BV),
         lse=call.per_row(1),

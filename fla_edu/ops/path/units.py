@@ -25,7 +25,7 @@ from fla_edu.ops.path.settings import STREAMING
 from fla_edu.runtime.replay import recorded
 
 SMALLEST_UNIT = tl.constexpr(2.0**-50)  # so that a product of two is not 0
-LIFT = tl.constexpr(14)  # the backward's softmax weights are times 2^LIFT, or the small ones would be lost in float16
+LIFT = tl.constexpr(14)  # the softmax's weights are times 2^LIFT, or the small ones would be lost in float16
 LOWER = tl.constexpr(2.0**-LIFT.value)  # undoes that
 
 
@@ -46,9 +46,9 @@ class Scaled(NamedTuple):
     units: Buffer
 
 
-def empty_scaled(call: PathCall, rows: int) -> Scaled:
-    """Room for tiles of `[rows, BK]`."""
-    return Scaled(digits=call.per_chunk(rows * call.BK, call.working_dtype), units=call.per_chunk(1))
+def empty_scaled(call: PathCall, rows: int, depth: int = 1) -> Scaled:
+    """Room for tiles of `[rows, BK]`, at `depth` levels."""
+    return Scaled(digits=call.per_chunk(depth * rows * call.BK, call.working_dtype), units=call.per_chunk(depth))
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -58,11 +58,12 @@ def path_measure_kernel(
 ) -> None:
     """`largest = max |x|`, over the finite entries of a sequence and head, for `x = first` and for `x = second`.
 
-    The grid is (head, chunk), and a program owns one. A maximum is the same in any order of atomics. Lesson 10.
+    The grid is (head, chunk), and a program owns one. A maximum is the same in any order of atomics. `second` has the
+    heads of `k`, and is left to the first head of each group. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists:
-        for n in tl.static_range(2):
+    for n in tl.static_range(2):
+        if chunk.exists & (n * chunk.head % plan.GROUP == 0):
             x = tl.abs(load_chunk(second if n else first, chunk, WIDTH, TILE, plan).to(tl.float32))
             bits = tl.max(tl.where(x < float("inf"), x, 0.0)).to(tl.int32, bitcast=True)  # ordered as the floats are
             tl.atomic_max(largest + 2 * chunk.stream + n, bits, sem="relaxed")
@@ -78,7 +79,7 @@ def new_largest(call: PathCall) -> Tensor:
 
 
 def measure(call: PathCall, first: View, second: View, *, width: int, padded: int) -> Tensor:
-    """`[N, H, 2]`: the bits of the largest entries of `q` and `k`, or of `v` and `do`."""
+    """`[N, H, 2]`: the bits of the largest entries of `q` and `k`, or of `do` and `v`."""
     largest = new_largest(call)
     call.launch(path_measure_kernel, STREAMING, first, second, largest, width, padded)
     return largest
@@ -91,21 +92,22 @@ def power_below(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measured(largest: tl.tensor, chunk: PathChunk) -> tuple[tl.tensor, tl.tensor]:
+def measured(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
     """The units of the two tensors that `measure` saw."""
-    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * chunk.stream + 1))
+    leader = chunk.stream - chunk.head % plan.GROUP
+    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * leader + 1))
 
 
 @triton.jit
-def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor) -> Units:
-    q, k = measured(saved.largest, chunk)
+def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> Units:
+    q, k = measured(saved.largest, chunk, plan)
     return Units(q=q, k=k, score=q * k * scale * LOG2_E)
 
 
 @triton.jit
 def ds_unit(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
     """A bound on `|do . (v - o)| / 2`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit."""
-    v, do = measured(largest, chunk)
+    do, v = measured(largest, chunk, plan)
     return do * v * (4 * plan.BV)
 
 
@@ -122,16 +124,18 @@ def scaled_to_fit(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def load_factors(w: View, beta: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
-    """`w / unit`, `beta * unit^2` and `unit`, in float32: the same factors, with a `w` that is at most about 1 long.
-
-    The length of `w` would be a poor unit: it is a sum, and is usually 1, which lies right on a power of two.
-    """
-    x = load_chunk(w, chunk, plan.K, plan.BK, plan).to(tl.float32)
-    largest = tl.max(tl.abs(x), 1)
+def unit_of_direction(largest: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    """From the largest entry of a `w`. Its length is a sum, and is usually 1, which lies right on a power of two."""
     unit = tl.where(largest > 0, 4 * power_below(largest), 1.0)
+    return tl.where(tl.abs(beta) * unit * unit < 2.0**-10, 64 * unit, unit)  # or `beta * w` would underflow in float16
+
+
+@triton.jit
+def load_factors(w: View, beta: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
+    """`w / unit`, `beta * unit^2` and `unit`, in float32: the same factors, with a `w` that is at most about 1 long."""
+    x = load_chunk(w, chunk, plan.K, plan.BK, plan).to(tl.float32)
     strength = load_tokens(beta, chunk.batch, chunk.head, rows_of(chunk, plan))
-    unit *= tl.where(tl.abs(strength) * unit * unit < 2.0**-10, 64.0, 1.0)  # or `beta * w` would underflow in float16
+    unit = unit_of_direction(tl.max(tl.abs(x), 1), strength)
     return x * (1 / unit)[:, None], strength * unit * unit, unit
 
 
@@ -142,12 +146,30 @@ def matmul(x: tl.tensor, y: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def rounded_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A float32 tile with only the digits of `DTYPE`. This is faster than converting there and back."""
+    if DTYPE == tl.float32:
+        return x
+    else:
+        large = x * (1 << 23 - DTYPE.fp_mantissa_width)  # a sum with it has no room for the last digits of `x`
+        return (x + large) - large
+
+
+@triton.jit
+def split(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile in `DTYPE`, and what that has lost."""
+    high = x if x.dtype == DTYPE else rounded_to(x, DTYPE)
+    return high.to(DTYPE), (x - high).to(DTYPE)
+
+
+@triton.jit
 def fine_matmul(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x @ y` with the digits of float32. A float32 tile goes through float16 tensor cores as two summands."""
-    x_high, y_high = x.to(DTYPE), y.to(DTYPE)
     total = tl.zeros((x.shape[0], y.shape[1]), tl.float32)
+    x_high, x_rest = split(x, DTYPE)
+    y_high, y_rest = split(y, DTYPE)
     if x.dtype != DTYPE:
-        total = matmul(x - x_high.to(tl.float32), y_high, total)
+        total = matmul(x_rest, y_high, total)
     if y.dtype != DTYPE:
-        total = matmul(x_high, (y - y_high.to(tl.float32)).to(DTYPE), total)
+        total = matmul(x_high, y_rest, total)
     return matmul(x_high, y_high, total)
