@@ -62,8 +62,8 @@ def the_rows_own_kernels(request):
     """A plain row is about the portable kernels at any size, and a row for Hopper about the dtypes that it takes."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     kernel = getattr(given.get("op"), "kernel", None)
-    for_hopper = kernel in ("hopper_forward_kernel", "channel_forward_kernel")
-    if kernel in ("scan_kernel", "channel_prepare_kernel") or "card" in given:
+    for_hopper = kernel in ("hopper_forward_kernel", "channel_forward_kernel", "path_hopper_leaves_kernel")
+    if kernel in ("scan_kernel", "channel_prepare_kernel", "path_attention_kernel") or "card" in given:
         request.getfixturevalue("monkeypatch").setattr(choice, "PASSED", frozenset())
     elif for_hopper and (given.get("dtype") == torch.float32 or given.get("backend") == "torch"):
         pytest.skip("the plain row has this case")

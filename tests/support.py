@@ -23,7 +23,9 @@ from fla_edu.teach.checker import poisoned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HOPPER, BY_CHANNEL = "hopper_forward_kernel", "channel_forward_kernel"
-ON_HOPPER = {"scan_kernel": HOPPER, "channel_prepare_kernel": BY_CHANNEL}  # in place of a portable kernel
+ON_HOPPER = {  # in place of a portable kernel, or beside it
+    "scan_kernel": HOPPER, "channel_prepare_kernel": BY_CHANNEL, "path_attention_kernel": "path_hopper_leaves_kernel",
+}
 SMALL = inputs.Shape(B=1, T=70, H=2, K=16, V=16)  # a whole chunk and a ragged one
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])

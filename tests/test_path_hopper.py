@@ -6,12 +6,11 @@ import pytest
 import torch
 from descriptors import disassemble, suspects
 from offline import compiling
-from support import DEVICE, SMALL, admitted, assert_close, check, draw, in_teams, packing, recording, segments_of
+from support import DEVICE, SMALL, admitted, assert_close, check, draw, in_teams, packing, recording
 
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
-from fla_edu.ops.engine.hopper import choice
 from fla_edu.runtime import hardware
 
 PATH = OPERATORS["path"]
@@ -23,19 +22,12 @@ pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_h
 on_hopper = functools.partial(in_teams, OURS | {FORWARD})
 
 
-@pytest.fixture(autouse=True)
-def a_card_of_their_own():
-    """Launches are replayed for each card and shape, and other files have recorded the portable ones."""
-    with segments_of(192):
-        yield
-
-
 def lasting(x):
     return inputs.with_full_reflections(x) | {"g": x["g"] / 16}
 
 
-def with_gradients(x):
-    return compare.with_gradients(lambda x: PATH(x, backend="triton"), x)
+def with_gradients(x, backend="triton"):
+    return compare.with_gradients(lambda x: PATH(x, backend=backend), x)
 
 
 @pytest.mark.parametrize(
@@ -82,16 +74,19 @@ def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("K", [64, 128])
-def test_they_agree_with_the_portable_kernels_and_repeat(monkeypatch, dtype, K):
+def test_they_agree_with_the_portable_kernels_and_repeat(dtype, K):
     """With two sweeps, shared heads, and enough programs to fill the card."""
     x = lasting(draw(PATH, Shape(2, 4500, 4, K, K, group=2), dtype))
     with in_teams(OURS):
         ours, again = with_gradients(x), with_gradients(x)
     assert all(torch.equal(ours[name], again[name]) for name in ours)
-    monkeypatch.setattr(choice, "PASSED", frozenset())
-    with recording() as launches, segments_of(128):  # another card, so that no launch is replayed
-        assert_close(ours, with_gradients(x), 1e-2)
-    assert not OURS & {name for name, *_ in launches}
+    assert_close(ours, with_gradients(x, "portable"), 1e-2)
+
+
+def test_the_portable_back_end_takes_none_of_them():
+    with admitted(), recording() as launches:
+        with_gradients(draw(PATH, ONE._replace(T=5)), "portable")
+    assert launches and not any("hopper" in name for name, *_ in launches)
 
 
 @pytest.mark.full

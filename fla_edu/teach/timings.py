@@ -81,7 +81,8 @@ def timings(
     peer: bool = False,
 ) -> Picture:
     """A bar for each contender. `peer` also times fla-core on the reader's GPU, which compiles for minutes."""
-    stored, key = results.load(), "train_ms" if backward else "forward_ms"
+    stored = results.load(results.STORED_CORNERS if variant == "path" else results.STORED)
+    key = "train_ms" if backward else "forward_ms"
     known = [stored.best(variant, shape, contender, key) for contender in contenders]
     series: dict[str, Sequence[float | None]] = {stored.card: known}
     if has_gpu():

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla_edu.ops.common import checks
+from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path import butterfly
 from fla_edu.ops.path.cache import PathCache
 from fla_edu.ops.path.records import Inputs, Options, Saved
@@ -46,7 +47,7 @@ def parallel_path_attn(
         cu_seqlens: `[N + 1]` offsets of sequences laid end to end in one row (`B = 1`), on the device of `q`.
         use_cache: Whether to return the keys that `PathCache.from_prefill` needs.
         cu_seqlens_cpu: A copy of `cu_seqlens` on the host. It is only checked.
-        backend: `"auto"`, `"torch"` or `"triton"`.
+        backend: `"auto"`, `"torch"`, `"triton"`, or `"portable"` for the kernels that every card has.
         **shared: fla-core's hints, which are not needed. Its other options are refused by name.
 
     Returns:
@@ -115,6 +116,10 @@ def _gated(x: Inputs) -> tuple[Tensor, ...]:
     return x.q, x.k, x.v, x.w, x.beta, x.q.new_zeros(x.q.shape[:3]) if x.g is None else x.g
 
 
+def _on_this_card(x: Inputs, mode: Mode) -> Mode:
+    return mode._replace(portable=True) if choice.untested(x.q.device) else mode
+
+
 def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
     """The key cache takes the place of a final state. The kernels are imported late, as they need Triton."""
     checks.gates("g", x.g, x.cu_seqlens)
@@ -123,7 +128,7 @@ def _forward(x: Inputs, options: Options, mode: Mode) -> Results:
         return Results(o=o, final=cache)
     from fla_edu.ops.path.forward import forward
 
-    return forward(x, options, mode)
+    return forward(x, options, _on_this_card(x, mode))
 
 
 def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
@@ -132,7 +137,7 @@ def _backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mod
         return Inputs(q=dq, k=dk, v=dv, w=dw, beta=dbeta, g=dg, cu_seqlens=None)
     from fla_edu.ops.path.backward import backward
 
-    return backward(x, options, saved, upstream, mode)
+    return backward(x, options, saved, upstream, _on_this_card(x, mode))
 
 
 def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
@@ -142,7 +147,7 @@ def _shapes(x: Inputs, options: Options, mode: Mode) -> Results:
         return Results(o=o, final=cache)
     from fla_edu.ops.path.forward import empty_saved
 
-    return Results(o=o, final=cache, saved=empty_saved(x))
+    return Results(o=o, final=cache, saved=empty_saved(x, mode))
 
 
 _operator = Operator("path", forward=_forward, backward=_backward, shapes=_shapes, final_has_gradient=False)

@@ -34,7 +34,7 @@ def descend(call: PathCall, v: View, do: View, saved: Saved, whole: WholeRows, s
 
 @replayed
 def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode: Mode) -> Inputs:
-    call = PathCall(x)
+    call = PathCall(x, mode)
     views, do = call.views(x), call.view(upstream.do)
     whole = whole_rows(call, views.v, do, saved)
     sums = descend(call, views.v, do, saved, whole, options.scale)

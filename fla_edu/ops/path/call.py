@@ -8,11 +8,11 @@ from torch import Tensor
 from fla_edu.ops.common.pieces import divide, new_output
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Constant, View, optional_view, view
-from fla_edu.ops.engine.hopper import choice
 from fla_edu.ops.path.records import Inputs
 from fla_edu.ops.path.settings import DEPTH, PathTiles, choose, padded
 from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
+from fla_edu.runtime.operator import Mode
 from fla_edu.runtime.replay import empty
 
 # For `do_not_specialize`: a new size must not compile a new kernel.
@@ -49,13 +49,13 @@ class InputViews(NamedTuple):
 class PathCall:
     """`H` counts the heads of `q`. A `shared` launch or buffer has only those of `k`."""
 
-    def __init__(self, x: Inputs) -> None:
+    def __init__(self, x: Inputs, mode: Mode) -> None:
         self.like, self.cu_seqlens = x.q, x.cu_seqlens
         self.B, self.T, self.H, self.K = x.q.shape
         self.V, self.group = x.v.shape[3], self.H // max(x.k.shape[2], 1)
         self.BK, self.BV = padded(self.K, x.q.dtype), padded(self.V, x.q.dtype)
         self.settings = choose(hardware.describe(x.q.device), x.q.dtype, self.BK, self.BV)
-        self.hopper = None if choice.untested(x.q.device) else self.settings.hopper  # None takes the portable kernels
+        self.hopper = None if mode.portable else self.settings.hopper  # None takes the portable kernels
         self.chunks = divide(x.q, x.cu_seqlens, self.settings.chunk)
         # bfloat16 has too few digits for a vector that is rounded several times, and then goes into an exponent.
         self.working_dtype = torch.float32 if x.q.dtype == torch.float32 else torch.float16

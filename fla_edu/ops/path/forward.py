@@ -24,7 +24,7 @@ from fla_edu.runtime.replay import replayed
 
 @replayed
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
-    call = PathCall(x)
+    call = PathCall(x, mode)
     views = call.views(x)
     largest = measure(call, views.q, views.k, width=call.K, padded=call.BK)
     saved = room_to_save(call, largest)
@@ -57,6 +57,6 @@ def room_to_save(call: PathCall, largest: Tensor) -> Saved:
     )
 
 
-def empty_saved(x: Inputs) -> Saved:
-    call = PathCall(x)
+def empty_saved(x: Inputs, mode: Mode) -> Saved:
+    call = PathCall(x, mode)
     return room_to_save(call, new_largest(call))
