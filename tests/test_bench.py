@@ -62,16 +62,20 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
 
 
 def test_the_stored_runs():
-    """None of their rows failed. They lack two of the peer's layers, pools of one sequence, and four other rows."""
+    """None of their rows failed. They lack two of the peer's layers, most of its float16, pools of one sequence, and
+    four other rows."""
     stored, on_h200 = results.load(), results.load(results.STORED_H200)
     assert "H100" in stored.card and "H200" in on_h200.card
     hopper = results.load(results.STORED_HOPPER)
-    every = on_h200.rows + stored.rows + hopper.rows
+    corners, newest = results.load(results.STORED_CORNERS), results.load(results.STORED_NEWEST)
+    assert corners.card == newest.card == hopper.card and newest.versions["triton"] != corners.versions["triton"]
+    every = on_h200.rows + stored.rows + hopper.rows + newest.rows + corners.rows
     rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in every}
-    stored.shapes |= on_h200.shapes | hopper.shapes
+    stored.shapes |= on_h200.shapes | hopper.shapes | corners.shapes
     missing = set(cases.select(peer=True)) - set(rows)
     missing -= {x for x in missing if x[:2] == ("gated_delta_l2", "train") and x.contender in cases.RIVALS}
     missing -= {x for x in missing if x.contender == "portable" and x.shape in ("qwen_packed", "qwen_half")}
+    missing -= {x for x in missing if x[1:3] == ("half", "fla-core") and x.variant not in ("gated_delta", "path")}
     assert {x.entry or (x.shape, x.contender) for x in missing} == {"Mamba2", "Attention", ("decode1", "pooled")}
     assert [case for case, row in rows.items() if "failed" in row] == []
     usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
@@ -90,7 +94,7 @@ def errors_beside_the_peers(variant, shape):
 
 def on_every_shape(*variants):
     places = [(variant, shape) for variant in variants for shape in cases.VARIANTS[variant].shapes]
-    places = [place for place in places if place[1] not in (*cases.DELTA, *cases.QWEN, *cases.BOUNDED, "kimi")]
+    places = [place for place in places if place[1] not in (*cases.DELTA, *cases.QWEN, *cases.BOUNDED, "kimi", "half")]
     return pytest.mark.parametrize(("variant", "shape"), places)
 
 
@@ -101,20 +105,22 @@ def test_each_error_beside_the_peers(variant, shape):
     assert [name for name, error in ours.items() if not error <= 1.5 * peers[name]] == []
 
 
-HOPPERS = [
-    row for row in results.load(results.STORED_HOPPER).rows
-    if row["contender"] == "fla_edu" and "errors" in row and not row["variant"].startswith(("based", "linear"))
-]
+LATER = [row for path in results.EVERY_STORED[1:4] for row in results.load(path).rows]
+PEERS = {(x["variant"], x["shape"]): x for x in results.load().rows + LATER if x["contender"] == "fla-core"}
+OURS = [x for x in LATER if x["contender"] == "fla_edu" and "errors" in x and (x["variant"], x["shape"]) in PEERS]
 
 
-@pytest.mark.parametrize("row", HOPPERS, ids=lambda row: f"{row['variant']}-{row['shape']}")
-def test_hoppers_errors_beside_the_peers(row):
-    """The inputs are seeded, so errors from two runs can be compared. GLA's `dv` is the documented exception."""
-    place, others = (row["variant"], row["shape"]), results.load(results.STORED_HOPPER).rows + results.load().rows
-    peers = next(x["errors"] for x in others if (x["variant"], x["shape"], x["contender"]) == (*place, "fla-core"))
-    over = {name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]}
-    assert over <= ({"dv"} if row["variant"] == "gla" else set())
-    assert max(row["errors"].values()) <= 1.5 * max(peers.values())
+@pytest.mark.parametrize("row", OURS, ids=lambda row: f"{row['variant']}-{row['shape']}")
+def test_later_errors_beside_the_peers(row):
+    """The inputs are seeded, so errors from two runs can be compared."""
+    peers = PEERS[row["variant"], row["shape"]]["errors"]
+    assert [name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]] == []
+
+
+def test_float16_keeps_its_digits():
+    """Rounding a result to bfloat16 would alone give 1.7e-3."""
+    rows = [row for row in LATER if (row["shape"], row["contender"]) == ("half", "fla_edu")]
+    assert len(rows) > 10 and max(error for row in rows for error in row["errors"].values()) < 1e-3
 
 
 @on_every_shape("gla")

@@ -30,7 +30,7 @@ def test_example(example, tmp_path, monkeypatch):
 
 TITLES = {"retention": "retention", "simple_gla": "simple GLA", "based": "Based"}
 TITLES |= {"delta": "delta rule", "gated_delta": "gated delta rule"}
-TITLES |= {"gla": "GLA", "kda": "KDA", "oja": "gated Oja rule", "path": "PaTH"}
+TITLES |= {"gla": "GLA", "kda": "KDA", "oja": "gated Oja rule"}
 LAYERS = {"Gated DeltaNet": "gated_delta", "KDA": "kda", "DeltaNet": "delta", "GLA": "gla", "RetNet": "retention"}
 LAYERS |= {"linear attention": "linear", "Based": "based", "PaTH": "path"}
 
@@ -85,6 +85,18 @@ def test_headline_figures_of_hoppers_kernels(title, variant, shape):
     rivals = "; ".join(f"{name} {times(who)}" for who, name in RIVALS.items() if times(who))
     row = f"| {title} | {B} x {T:,} | {times('fla_edu')} | {times('fla-core')} | {rivals} |"
     assert row in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("title", "variant", "shape"),
+    [("PaTH", "path", "train"), ("PaTH", "path", "long"), ("DPLR (RWKV-7)", "dplr", "train"),
+     ("DPLR (RWKV-7)", "dplr", "long"), ("Gated DeltaNet-2", "gdn2", "train"), ("Comba", "comba", "train")],
+)
+def test_headline_figures_of_path_and_dplr(title, variant, shape):
+    ours, peer, our_memory, its_memory = times_and_memory(results.STORED_CORNERS, variant, shape)
+    B, T, *_ = cases.shape_of(variant, shape)
+    cells = f"{ours:.2f} | {peer:.2f} | {peer / ours:.1f}x | {our_memory / its_memory:.0%}"
+    assert f"| {title} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()
 
 
 def test_headline_decoding_and_training():

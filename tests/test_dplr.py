@@ -64,7 +64,8 @@ def test_float16_tiles_have_units(state, upstream, first_gate):
 def test_comba_has_a_unit_for_each_token_in_float16(factors):
     """`dbeta` comes from `dv`, which must keep its digits where `beta` is 0. The second interval has two chunks."""
     op = OPERATORS["comba"]
-    x = {name: t * factors.get(name, 1) for name, t in draw(op, SMALL._replace(T=170, H=1), torch.float16).items()}
+    x = draw(op, inputs.Shape(1, 105, 1, 72, 80), torch.float16)
+    x = {name: t * factors.get(name, 1) for name, t in x.items()}
     x["beta"][:, ::3] = 0
     weights = {"o": (factors.get("o", 1) * compare.weights_for({"o": x["v"]})["o"]).half()}
     with running_on("triton") as launches:

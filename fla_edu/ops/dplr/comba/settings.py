@@ -11,8 +11,8 @@ from fla_edu.runtime.hardware import Card
 
 
 def has_units(card: Card, dtype: torch.dtype, K: int, V: int) -> bool:
-    """For `units.py`, one program must hold a whole state."""
-    return dtype == torch.float16 and card.is_hopper and 32 <= K <= 128 and V <= 128
+    """For `units.py`, one program must hold a whole state. Only tiles of 128 have been run on a GPU."""
+    return dtype == torch.float16 and card.is_hopper and 64 < K <= 128 and 64 < V <= 128
 
 
 def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
@@ -21,8 +21,8 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
         BV = tile_for(V, 64, 128)
         settings = settings._replace(scan=Tiles(BK=tile_for(K, 64, 128), BV=BV, warps=BV // 16, stages=3))
         if has_units(card, dtype, K, V):  # and so do its gradients
-            usual = delta.choose(card, torch.bfloat16, K, V)
-            settings = settings._replace(interval=usual.interval, gradients=usual.gradients)
+            gradients = Tiles(BK=32, BV=BV, warps=4, stages=2)
+            settings = settings._replace(interval=64, gradients=gradients)  # 128 spills more, and takes a tenth longer
         return settings
     stages = settings.scan.stages if max(K, V) <= 64 else max(1, settings.scan.stages - 1)
     return settings._replace(scan=settings.scan._replace(stages=stages))

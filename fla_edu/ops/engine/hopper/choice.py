@@ -6,7 +6,7 @@ from torch import Tensor
 from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import triton_release
 
-# The releases of Triton under which these kernels have passed the contract on a GPU. Gluon changes with each.
+# The releases of Triton under which these kernels have been right on a GPU. Gluon changes with each.
 PASSED = frozenset({(3, 6), (3, 9)})
 
 
