@@ -85,7 +85,7 @@ def test_a_hook_of_the_users_still_runs_and_is_put_back(monkeypatch):
             return "their key", "their hash"
         arguments[1]["ptx"] = lambda source, metadata: PTX
 
-    monkeypatch.setattr(ptxas, "is_needed", lambda: True)
+    monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: True)
     monkeypatch.setattr(ptxas, "triton_release", lambda: (3, 6))
     monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", theirs)
     stages = {}
@@ -98,12 +98,15 @@ def test_a_hook_of_the_users_still_runs_and_is_put_back(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "release", "needed"),
-    [(90, (3, 6), True), (90, (3, 8), True), (90, (3, 9), True), (90, (3, 10), False), (86, (3, 6), False)],
+    ("architecture", "release", "for_speed", "needed"),
+    [
+        (90, (3, 6), False, True), (90, (3, 8), False, True), (90, (3, 9), False, False), (90, (3, 9), True, True),
+        (90, (3, 10), True, False), (86, (3, 6), True, False),
+    ],
 )
-def test_the_guard_is_on_only_where_it_is_needed(architecture, release, needed, monkeypatch):
+def test_the_guard_is_on_only_where_it_is_needed(architecture, release, for_speed, needed, monkeypatch):
     monkeypatch.setattr(ptxas, "triton_release", lambda: release)
-    with compiling(architecture), ptxas.guarded():
+    with compiling(architecture), ptxas.guarded(for_speed):
         assert (triton.knobs.runtime.add_stages_inspection_hook is not None) == needed
 
 
@@ -114,7 +117,7 @@ def readers_kernel():
 
 def test_a_readers_launch_is_guarded_in_a_lesson(monkeypatch):
     hooks = []
-    monkeypatch.setattr(ptxas, "is_needed", lambda: True)
+    monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: True)
     monkeypatch.setattr(gpu.Checks, "find", lambda *arguments: None)
     monkeypatch.setattr(
         triton.JITFunction, "run", lambda *a, **k: hooks.append(triton.knobs.runtime.add_stages_inspection_hook)
@@ -143,7 +146,7 @@ VERSIONS = [types.SimpleNamespace(steps=lambda: [kernel[(1,)], in_another_thread
 
 def test_a_profiled_kernel_is_guarded_in_any_thread(monkeypatch, tmp_path):
     hooks = []
-    monkeypatch.setattr(ptxas, "is_needed", lambda: True)
+    monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: True)
     monkeypatch.setattr(
         triton.JITFunction, "run", lambda *a, **k: hooks.append(triton.knobs.runtime.add_stages_inspection_hook)
     )

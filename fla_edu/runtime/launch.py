@@ -64,5 +64,5 @@ def watched() -> bool:
 
 
 def find_or_compile(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any], and_run: bool) -> Any:
-    with ptxas.guarded():
+    with ptxas.guarded(for_speed=True):
         return kernel.run(*args, grid=grid, warmup=not and_run, **options)

@@ -51,9 +51,9 @@ def split_descriptors(ptx: str) -> str:
     return SUM.sub(halves, ptx)
 
 
-def is_needed() -> bool:
+def is_needed(for_speed: bool) -> bool:
     """For the current device."""
-    return triton_release() <= (3, 9) and driver.active.get_current_target().arch == 90
+    return triton_release() <= (3, 9 if for_speed else 8) and driver.active.get_current_target().arch == 90
 
 
 def rewritten(ptx: str) -> str:
@@ -64,9 +64,12 @@ def rewritten(ptx: str) -> str:
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """What Triton compiles inside the block is `rewritten`. A hook of the user's still runs."""
-    if not is_needed():
+def guarded(for_speed: bool = False) -> Iterator[None]:
+    """What Triton compiles inside the block is `rewritten`. A hook of the user's still runs.
+
+    The package's own launches are `for_speed` too. A reader's kernel is changed only where its results depend on it.
+    """
+    if not is_needed(for_speed):
         yield
         return
     with _lock:

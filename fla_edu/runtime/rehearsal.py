@@ -26,7 +26,7 @@ def rehearse(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     def run() -> None:
         active.set(True)
         with (
-            ptxas.guarded(),  # until the last thread has ended
+            ptxas.guarded(for_speed=True),  # until the last thread has ended
             warnings.catch_warnings(),  # Triton's threads save and restore the filters, and can do so out of order
             ThreadPoolExecutor(MOST_THREADS) as threads,
             triton.AsyncCompileMode(threads, ignore_errors=True),

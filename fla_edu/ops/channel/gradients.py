@@ -108,7 +108,7 @@ def channel_gradients_kernel(
 
         # 1. Their decays. An output has the gradient `scale * do`, and a guess `-dv`.
         like = tl.zeros((1,), known.states.dtype.element_ty)
-        REST: tl.constexpr = not x.ERASES and like.dtype == tl.bfloat16  # GLA has time for what rounding takes from dqk
+        REST: tl.constexpr = not x.ERASES and like.dtype == tl.bfloat16  # GLA has time for one more product
         rest = (scale * dqk - rounded(scale * dqk, like, plan.PRECISION)).to(like.dtype)
         dqk, dkk = rounded(scale * dqk, like, plan.PRECISION), rounded(-dkk, like, plan.PRECISION)
         from_start = tl.exp2(sums(gT, tl.trans(span_of(FROM_START, x.tables, plan))))

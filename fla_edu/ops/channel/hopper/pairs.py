@@ -53,8 +53,8 @@ def pairs(
     q: Shared, k: Shared, g: Shared, betas: Shared, k_unit: tl.tensor, finest: tl.tensor, decayed: Decayed,
     READS: gl.constexpr, ERASES: gl.constexpr, REST: gl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The unscaled scores if it `READS`, the `REST` that rounding takes from them, and `-A` if it `ERASES`, in 16 bits;
-    and the gates' sums from the chunk's start.
+    """The unscaled scores if it `READS`, the `REST` that rounding takes from them, and `-A` if it `ERASES`,
+    all in 16 bits; and the gates' sums from the chunk's start.
 
     A factor that overflows meets only pairs that its level does not take, so none is clamped.
     """
