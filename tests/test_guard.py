@@ -53,7 +53,7 @@ def simulating(monkeypatch):
 
     monkeypatch.setattr(triton.JITFunction, "run", run)
     monkeypatch.setattr(gpu, "compile_probe", simulated)
-    monkeypatch.setattr(ptxas, "is_needed", lambda: False)  # it would ask a driver for the card
+    monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: False)  # it would ask a driver for the card
     monkeypatch.setattr(gpu, "_device", lambda: torch.device("cpu"))
     monkeypatch.setattr("fla_edu.runtime.guard._interpreted", lambda *_: contextlib.nullcontext())  # the probe alone
     yield

@@ -24,7 +24,7 @@ def add_kernel(x, AMOUNT: tl.constexpr):
 def compilations(monkeypatch, tmp_path):
     """The thread of each compilation that passes through the guard against ptxas."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(ptxas, "is_needed", lambda: True)
+    monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: True)
     threads = []
     monkeypatch.setattr(ptxas, "split_descriptors", lambda ptx: threads.append(threading.current_thread()) or ptx)
     return threads
