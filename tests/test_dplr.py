@@ -130,8 +130,9 @@ def test_comba_decodes_only_by_keyword():
 )
 def test_gdn2_takes_a_raw_gate(backend, dtype, bound):
     op = OPERATORS["gdn2"]
-    x = draw(op, SMALL._replace(T=9), dtype)
-    x |= {"g": torch.randn_like(x["g"]), "A_log": x["g"][0, 0, :, 0], "dt_bias": x["g"][0, 1].flatten() - 3}
+    shape = SMALL._replace(T=9, H=4)  # the gradient of `A_log` is one sum for each head
+    x = draw(op, shape, dtype)
+    x |= {"g": draw(op, shape, x["g"].dtype, seed=1)["k"], "A_log": x["g"][0, 0, :, 0], "dt_bias": x["g"][0, 1].flatten() - 3}
     rule, options = definitions.raw(op.definition, bound), {"use_gate_in_kernel": True, "lower_bound": bound}
     weights = compare.weights_for({"o": x["v"], "final_S": x["S"]})
     want = compare.with_gradients(lambda x: rule(x | {"beta": x["g"]}, 0.5), compare.leaves(x, torch.float64), weights)
