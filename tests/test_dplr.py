@@ -132,7 +132,8 @@ def test_gdn2_takes_a_raw_gate(backend, dtype, bound):
     op = OPERATORS["gdn2"]
     shape = SMALL._replace(T=9, H=4)  # the gradient of `A_log` is one sum for each head
     x = draw(op, shape, dtype)
-    x |= {"g": draw(op, shape, x["g"].dtype, seed=1)["k"], "A_log": x["g"][0, 0, :, 0], "dt_bias": x["g"][0, 1].flatten() - 3}
+    x |= {"A_log": x["g"][0, 0, :, 0], "dt_bias": x["g"][0, 1].flatten() - 3}
+    x["g"] = draw(op, shape, x["g"].dtype, seed=1)["k"]
     rule, options = definitions.raw(op.definition, bound), {"use_gate_in_kernel": True, "lower_bound": bound}
     weights = compare.weights_for({"o": x["v"], "final_S": x["S"]})
     want = compare.with_gradients(lambda x: rule(x | {"beta": x["g"]}, 0.5), compare.leaves(x, torch.float64), weights)
