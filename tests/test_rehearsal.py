@@ -26,7 +26,7 @@ def compilations(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(ptxas, "is_needed", lambda for_speed: True)
     threads = []
-    monkeypatch.setattr(ptxas, "split_descriptors", lambda ptx: threads.append(threading.current_thread()) or ptx)
+    monkeypatch.setattr(ptxas, "rewritten", lambda ptx: threads.append(threading.current_thread()) or ptx)
     return threads
 
 
