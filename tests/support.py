@@ -141,6 +141,32 @@ def check(op, x, backend, **options):
     return {name for name, programs, _ in launches if programs}
 
 
+LARGE = "q", "k", "v", "o", "qkv"
+
+
+def check_beside_a_huge_token(op, large, shape=SMALL):
+    """In float16: one of its rows is as large as can be, or three are 1,000 times the usual. No other token needs it.
+
+    The gates are as steep as one level allows, and the token writes nothing if `beta` can say so.
+    """
+    x = draw(op, shape._replace(T=64), torch.float16, state=False)
+    x |= {op.gate: torch.full_like(x[op.gate], -0.2)} if op.gate else {}
+    x["o"], token = compare.weights_for({"o": x["v"]})["o"], 0 if large in ("q", "o") else -1
+    for name in large:
+        row = x[name][:, token].float()
+        x[name][:, token] = row * (1000 if large == "qkv" else 60000 / row.abs().max())
+    weights = {"o": x.pop("o")}
+    weights["o"][:, token] *= large == "o"
+    if "beta" in x:
+        x["beta"][:, -1] = 0
+    with running_on("triton"):
+        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
+    names = [name for name in want if want[name].shape[:2] == x["v"].shape[:2]]
+    assert {"o", "dq", "dk", "dv"} <= set(names)
+    assert_close(*({name: y[name][:, 1:-1] for name in names} for y in (got, want)), TOLERANCE[torch.float16])
+
+
 def assert_within(errors, tolerance):
     assert errors
     assert {name: f"{error:.1e}" for name, error in errors.items() if not error <= tolerance} == {}

@@ -6,14 +6,17 @@ import pytest
 import torch
 from support import (
     DEVICE,
+    LARGE,
     ON_HOPPER,
     SMALL,
     assert_close,
     backends,
     check,
+    check_beside_a_huge_token,
     draw,
     dtypes,
     fit,
+    has_own_kernels,
     operators,
     running_on,
     segments_of,
@@ -250,6 +253,16 @@ def test_scores_beyond_float16(op, large):
     fitting = [name for name in ("o", "dq", "dk", "dv") if want[name].abs().max() < 65504]
     assert {"o", "dv"} <= set(fitting) if "q" in large else {"dq", "dk"} <= set(fitting)
     assert_close(*({name: y[name] for name in fitting} for y in (got, want)), TOLERANCE[torch.float16])
+
+
+def can_overshadow(op):
+    return has_own_kernels(op) and not (op.decodes or op.raw or op.reflects or op.bare)
+
+
+@operators(can_overshadow)
+@pytest.mark.parametrize("large", LARGE)
+def test_a_huge_token_costs_the_others_no_digits(op, large):
+    check_beside_a_huge_token(op, large)
 
 
 @operators(lambda op: op.extras and not op.decodes and op.stateful and op.variant.transition in ("scalar", "diagonal"))

@@ -11,11 +11,13 @@ from offline import compiling, names_binaries, needed
 from support import (
     BY_CHANNEL,
     DEVICE,
+    LARGE,
     admitted,
     assert_close,
     assert_same,
     assert_within,
     check,
+    check_beside_a_huge_token,
     draw,
     everything,
     in_teams,
@@ -47,6 +49,12 @@ sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, later(torch.flo
 
 def with_gradients(op, x, **options):
     return compare.with_gradients(lambda x: op(x, backend="triton", **options), x)
+
+
+def levels_taken(launches):
+    """The finest of each of two chunks, in the first head."""
+    kept = KeptChunks(*next(arguments[2] for name, _, arguments in launches if name == "channel_backward_kernel"))
+    return kept.finest[:-2].view(2, -1)[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -89,8 +97,7 @@ def test_a_chunk_takes_only_the_levels_that_it_needs(rule, finest):
     x[op.gate][:, :64, :, 70] = -58 * math.log(2) / 2**finest
     with on_hopper() as launches:
         check(op, x, "triton")
-    kept = KeptChunks(*next(arguments[2] for name, _, arguments in launches if name == "channel_backward_kernel"))
-    assert kept.finest[:-2].view(2, -1)[:, 0].tolist() == [finest, 5]
+    assert levels_taken(launches) == [finest, 5]
 
 
 @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
@@ -148,6 +155,22 @@ def test_float16_keeps_its_range(rule, factors, gate):
     fits = [name for name, t in want.items() if got[name].dtype != torch.float16 or t.abs().max() < 65504]
     assert len(fits) >= 5 and not any(t.isnan().any() for t in got.values())
     assert_close(*({name: y[name] for name in fits} for y in (got, want)), 2e-3)
+
+
+@pytest.mark.parametrize("rule", [later("gla"), "kda", later("oja")])
+@pytest.mark.parametrize("large", LARGE)
+def test_a_huge_token_costs_the_others_no_digits(rule, large):
+    with on_hopper():
+        check_beside_a_huge_token(OPERATORS[rule], large, SHORT)
+
+
+@pytest.mark.parametrize(("factor", "finest"), [(1, 5), (2**-5, 5), (0, 5), (2**-9, 0)])
+def test_only_a_far_smaller_row_takes_every_level_in_float16(factor, finest):
+    x = draw(GLA, SHORT, torch.float16)
+    x["k"][:, 9] *= factor
+    with on_hopper() as launches:
+        check(GLA, x, "triton")
+    assert levels_taken(launches) == [finest, 5]
 
 
 @sixteen_bits

@@ -29,6 +29,8 @@ from fla_edu.ops.common.wy import nonzero
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.states import load_state
 
+STEEP = tl.constexpr(2.0**-8)  # a decay over a chunk
+
 
 class Known(NamedTuple):
     """What the scans and `Prepared` leave for the gradients, as one kernel argument."""
@@ -108,7 +110,6 @@ def channel_gradients_kernel(
 
         # 1. Their decays. An output has the gradient `scale * do`, and a guess `-dv`.
         like = tl.zeros((1,), known.states.dtype.element_ty)
-        REST: tl.constexpr = not x.ERASES and like.dtype == tl.bfloat16  # GLA has time for one more product
         rest = (scale * dqk - rounded(scale * dqk, like, plan.PRECISION)).to(like.dtype)
         dqk, dkk = rounded(scale * dqk, like, plan.PRECISION), rounded(-dkk, like, plan.PRECISION)
         from_start = tl.exp2(sums(gT, tl.trans(span_of(FROM_START, x.tables, plan))))
@@ -117,13 +118,21 @@ def channel_gradients_kernel(
         not_last = t[None, :] < count - 1  # the last token's paths cross no gate here, and would only have to cancel
         crossing = across * passing + tl.sum(tl.where(not_last, kT * dkT, 0.0), 1)
 
+        # 5. Steep gates leave `dg` few paths, in which the `rest` that `dqk` lost in rounding would show. Only GLA,
+        # whose values are exact, gains from adding it. A gentle chunk takes no turn of this loop.
+        if not x.ERASES and like.dtype == tl.bfloat16:
+            top = tl.where(tl.min(across) < STEEP, top_level(plan), -1)
+            for level in tl.range(finest, top + 1, disable_licm=True, num_stages=1):
+                here, d = level_of(level, finest, gT, x.tables, plan)
+                earlier, later = tl.exp2(-d), tl.exp2(d)
+                dqT = later * product(kT * earlier, tl.trans(rest * here), dqT * earlier, plan.PRECISION)
+                dkT = earlier * product(qT * later, rest * here, dkT * later, plan.PRECISION)
+
         # 5, 7. `naive.mix` for the two readers. A sum is divided by its factor on the way in: that saves a tile.
         for level in tl.range(finest, top_level(plan) + 1, disable_licm=True, num_stages=1):
             here, d = level_of(level, finest, gT, x.tables, plan)
             earlier = tl.exp2(-d)
             dqT = precisely(kT * earlier, tl.trans(dqk * here), dqT * earlier)
-            if REST:
-                dqT = product(kT * earlier, tl.trans(rest * here), dqT, plan.PRECISION)
             if x.ERASES:
                 dk_guessT = precisely(kT * earlier, tl.trans(dkk * here), dk_guessT * earlier)
             dqT, dk_guessT = dqT * tl.exp2(d), dk_guessT * tl.exp2(d)
@@ -141,8 +150,6 @@ def channel_gradients_kernel(
             here, d = level_of(level, finest, gT, x.tables, plan)
             later = tl.exp2(d)
             dkT = precisely(qT * later, dqk * here, dkT * later)
-            if REST:
-                dkT = product(qT * later, rest * here, dkT, plan.PRECISION)
             if x.ERASES:
                 dkT = precisely(kT * later, dkk * here, dkT)
             dkT *= tl.exp2(-d)

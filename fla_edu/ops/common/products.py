@@ -54,6 +54,12 @@ def float16_unit(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def unit_for(largest: tl.tensor, LEAST: tl.constexpr = 1e-30) -> tl.tensor:
+    """The same for entries that may all be 0."""
+    return float16_unit(tl.maximum(largest, LEAST))
+
+
+@triton.jit
 def attend(
     scores: tl.tensor, v: tl.tensor, o: tl.tensor, PRECISION: tl.constexpr, TWICE: tl.constexpr = False
 ) -> tl.tensor:
@@ -62,7 +68,7 @@ def attend(
     `TWICE` is as in `read_state`.
     """
     if v.dtype == tl.float16:
-        unit = float16_unit(tl.maximum(tl.max(tl.abs(scores), 1), 1e-3))[:, None]
+        unit = unit_for(tl.max(tl.abs(scores), 1), 1e-3)[:, None]
         scores, o = scores * (1 / unit), o * (1 / unit)
     if TWICE:
         o = tl.dot((scores - scores.to(v.dtype).to(tl.float32)).to(v.dtype), v, o)
@@ -77,7 +83,7 @@ def read_state(x: tl.tensor, state: tl.tensor, PRECISION: tl.constexpr, TWICE: t
     With `TWICE`, what that rounding lost goes through a second product, which doubles the digits.
     """
     if x.dtype == tl.float16:
-        unit = float16_unit(tl.maximum(tl.max(tl.abs(state)), 1e-30))
+        unit = unit_for(tl.max(tl.abs(state)))
         state *= 1 / unit
     rounded = state.to(x.dtype)
     product = tl.dot(x, rounded, input_precision=PRECISION)

@@ -8,7 +8,7 @@ fit that dtype's range. Lesson 06.
 import triton
 import triton.language as tl
 
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import unit_for
 
 SMALLEST_BETA = tl.constexpr(2.0**-60)
 
@@ -31,7 +31,7 @@ def invert(A: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def solve(x: tl.tensor, X: tl.tensor) -> tl.tensor:
     """`x @ X` for a float32 `x` of any magnitude: each of its rows is scaled into the range of float16, and back."""
     if X.dtype == tl.float16:
-        unit = float16_unit(tl.maximum(tl.max(tl.abs(x), 1), 1e-30))[:, None]
+        unit = unit_for(tl.max(tl.abs(x), 1))[:, None]
         return unit * tl.dot((x * (1 / unit)).to(tl.float16), X)
     else:
         return tl.dot(x, X, input_precision="tf32x3")

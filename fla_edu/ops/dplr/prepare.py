@@ -11,12 +11,12 @@ from fla_edu.ops.channel.chunks import Chunk, decayed, find_chunk, launch_over_c
 from fla_edu.ops.channel.levels import REACH, factors, load_gates, sums, top_level
 from fla_edu.ops.channel.tables import FROM_START, TO_END, UNIT
 from fla_edu.ops.common.pieces import VARYING
-from fla_edu.ops.common.products import dot, product, rounded
+from fla_edu.ops.common.products import dot, product, rounded, unit_for
 from fla_edu.ops.common.tiles import Buffer, View
 from fla_edu.ops.common.wy import invert
 from fla_edu.ops.dplr.stacked import is_first_a, is_upper, load_stacked, pairs, spans, stacked, store_decayed
 from fla_edu.ops.dplr.tokens import Tokens
-from fla_edu.ops.dplr.units import OF_K, OF_READERS, UNITS, unit_for
+from fla_edu.ops.dplr.units import OF_K, OF_READERS, UNITS
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.chunks import square
 

@@ -8,16 +8,11 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common import products
-from fla_edu.ops.common.products import dot, float16_unit, halves
+from fla_edu.ops.common.products import dot, halves, unit_for
 from fla_edu.ops.engine.scan import Job
 
 UNITS = tl.constexpr(8)  # are stored for each chunk and head: four when it is prepared, and two by each scan
 OF_READERS, OF_GUESSERS, OF_K, OF_B, OF_STATE, OF_U, OF_DSTATE, OF_DU = map(tl.constexpr, range(UNITS))
-
-
-@triton.jit
-def unit_for(largest: tl.tensor) -> tl.tensor:
-    return float16_unit(tl.maximum(largest, 1e-30))
 
 
 @triton.jit

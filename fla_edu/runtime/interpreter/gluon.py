@@ -20,7 +20,9 @@ from fla_edu.runtime.interpreter import shared
 from fla_edu.runtime.interpreter.patches import replaced
 from fla_edu.runtime.interpreter.teams import Team, require, specialise, team
 
-AS_IN_TRITON = "abs cdiv exp exp2 gather join load log2 max maximum min minimum program_id rsqrt split store sum where"
+AS_IN_TRITON = (
+    "abs cdiv exp exp2 gather join load log2 max maximum min minimum program_id rsqrt split sqrt store sum where"
+)
 
 
 def _passed_on(name: str) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ import triton.language as tl
 from fla_edu.ops.channel.hopper import settings
 from fla_edu.ops.channel.hopper.dbeta import OF_THE_GUESSES, deliver_dbeta, empty_parts, leave_parts
 from fla_edu.ops.channel.hopper.forward import forward_pass
-from fla_edu.ops.channel.hopper.gates import Gates, bring_betas, expect_gates
+from fla_edu.ops.channel.hopper.gates import Gates, bring_betas, expect_gates, roots_of
 from fla_edu.ops.channel.hopper.gradients import (
     TileUnits,
     Workroom,
@@ -115,14 +115,15 @@ def mover(
             expect_values(x, kept, owned, n, out.WANTED)
             if not out.WANTED:  # such a turn is short
                 expect_keys(x, kept, owned, n)
-            bring_betas(x, gates, owned, n, turn, room.v.dtype == gl.float16)
+            bring_betas(x, gates, owned, n, turn)
         if turn > 0:
             wait_for(room.used, turn - 1)
             if out.dq is not None:
                 deliver(room.do, keys_of(out.dq, owned), owned, n + 1)
             if out.WANTED:
-                if x.ERASES and room.v.dtype == gl.float16:
-                    deliver_times(room.v, noted(room.dv_unit, turn - 1), out.dv, owned, n + 1)
+                if gates.roots is not None:
+                    unit = noted(room.dv_unit, turn - 1)
+                    deliver_times(room.v, unit, stage_of(gates.roots, turn - 1), out.dv, owned, n + 1)
                 else:
                     deliver(room.v, keys_of(out.dv, owned), owned, n + 1)
                 if x.g.RAW:
@@ -158,7 +159,7 @@ def mover(
                 through_the_norm(x.q, out.dq, owned, n + 1)
                 through_the_norm(x.k, out.dk, owned, n + 1)
             if x.ERASES:
-                deliver_dbeta(x, out.parts, stage_of(gates.betas, turn - 1), out.dbeta, owned, turn - 1, T)
+                deliver_dbeta(x, out.parts, gates, out.dbeta, owned, turn - 1, T)
 
 
 @jit
@@ -198,6 +199,7 @@ def gradients(
     transposed(room.do).store((dqT + room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.k)).to(DTYPE))
     not_last = (rows.t & ~6)[None, :] < (rows.size - 1 - (rows.t & 6))[None, :]  # its paths would only have to cancel
     if x.ERASES:  # `dkT` takes in `dk_guessT`, to free registers; `netT` loses it again with the rest of `dkT`
+        dk_guessT *= roots_of(gates, turn)
         guesses = columns(room.k) * dk_guessT
         netT += gl.where(not_last, 2.0, 1.0) * guesses
         leave_parts(out.parts, turn, OF_THE_GUESSES, guesses, 1.0)
@@ -211,7 +213,7 @@ def gradients(
     parked = as_bits(netT, DTYPE)  # the loop has no registers for it
     barrier()
     room.dstate.store(parked)
-    dkT = as_a_writer(room, g, dkT + dk_guessT, finest, pairs_unit, x.ERASES)
+    dkT = as_a_writer(room, gates, turn, dkT + dk_guessT, finest, pairs_unit, x.ERASES)
     netT = from_bits(room.dstate.load(parked.type.layout)) - gl.where(not_last, columns(room.k) * dkT, 0.0)
     dkT += room.own.load(gl.SliceLayout(0, TILE))[None, :] * columns(room.q)
     gT = transposed(g).load(TILE)
@@ -276,7 +278,10 @@ def channel_backward_kernel(
             span=square_tile(gl.float16), dqk=square_tile(DTYPE), dkk=square_tile(DTYPE),
             own=vectors(1, CHUNK).index(0), maxima=vectors(1, WIDTH).index(0),
         )
-        gates = Gates(g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(2, CHUNK), across=None, finest=None)
+        gates = Gates(
+            g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(2, CHUNK),
+            roots=vectors(2, CHUNK) if x.ERASES and DTYPE == gl.float16 else None, across=None, finest=None,
+        )
         gl.warp_specialize(
             [
                 (mover, (x, kept, out, room, gates, owned, T, how)),

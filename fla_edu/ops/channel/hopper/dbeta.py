@@ -8,12 +8,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fla_edu.ops.channel.hopper.gates import Gates
 from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.common.activation import load_gate_backward
 from fla_edu.ops.engine.call import Call
 from fla_edu.ops.engine.hopper.copies import Owned, rows_of
-from fla_edu.ops.engine.hopper.machine import CHUNK
-from fla_edu.runtime.gluon import Shared, gl, jit
+from fla_edu.ops.engine.hopper.machine import CHUNK, stage_of
+from fla_edu.runtime.gluon import gl, jit
 from fla_edu.runtime.replay import empty
 
 WARPS = gl.constexpr(8)
@@ -41,11 +42,14 @@ def leave_parts(parts: tl.tensor, turn: tl.tensor, TERM: gl.constexpr, x: tl.ten
 
 @jit
 def deliver_dbeta(
-    x: Sides, parts: tl.tensor, betas: Shared, dbeta: tl.tensor, owned: Owned, turn: tl.tensor, T: tl.tensor
+    x: Sides, parts: tl.tensor, gates: Gates, dbeta: tl.tensor, owned: Owned, turn: tl.tensor, T: tl.tensor
 ) -> None:
     batch, rows = owned.piece.batch, rows_of(owned, owned.chunks - 1 - turn, gl.SliceLayout(0, PARTS))
     found = gl.load(parts_at(parts, turn, 0, gl.full([2 * WARPS, CHUNK], 0, gl.int32, PARTS)), cache_modifier=".cg")
-    total = gl.sum(found, 0) / betas.load(gl.SliceLayout(0, PARTS))
+    if gates.roots is not None:  # the first term was found from rows of `dv` that lacked them
+        of_the_values = gl.arange(0, 2 * WARPS, gl.SliceLayout(1, PARTS))[:, None] // WARPS == OF_THE_VALUES
+        found *= gl.where(of_the_values, stage_of(gates.roots, turn).load(gl.SliceLayout(0, PARTS))[None, :], 1.0)
+    total = gl.sum(found, 0) / stage_of(gates.betas, turn).load(gl.SliceLayout(0, PARTS))
     if x.beta.RAW:
         total = load_gate_backward(x.beta, total, batch, owned.head, rows, None)
     at = (batch.to(gl.int64) * T + rows.start + rows.t) * owned.H + owned.head

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.channel.hopper import settings
-from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates
+from fla_edu.ops.channel.hopper.gates import Gates, bring_gates, expect_gates, note_finest
 from fla_edu.ops.channel.hopper.kept import NOTHING, KeptChunks, empty_kept, kept_tile
 from fla_edu.ops.channel.hopper.pairs import Decayed
 from fla_edu.ops.channel.hopper.previews import AFTER_A_PREVIEW, PLAIN, PREVIEW, WORTH_A_PREVIEW, share
@@ -73,7 +73,7 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
             if o is not None:
                 fetch(stage_of(rings.q, n + 2), asking, owned, n + 2, how.ALIGNED)
             expect(v, owned, n + 2, WIDTH)
-            bring_gates(x, gates, kept, owned, n + 2)
+            finest = bring_gates(x, gates, kept, owned, n + 2)
             if how.NORMALISE:
                 land()
                 normalise(stage_of(rings.k, n + 2), CHUNK)
@@ -81,8 +81,11 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
                     normalise(stage_of(rings.q, n + 2), CHUNK)
             elif rings.k_unit is not None:
                 land()
-                note(rings.k_unit, n + 2, leave_room(stage_of(rings.k, n + 2)))
-                note(rings.q_unit, n + 2, 1.0 if o is None else leave_room(stage_of(rings.q, n + 2)))
+                q_tile, k_tile = stage_of(rings.q, n + 2), stage_of(rings.k, n + 2)
+                q_unit, k_unit, finest = leave_room(q_tile, k_tile, finest, o is not None)
+                note(rings.q_unit, n + 2, q_unit)
+                note(rings.k_unit, n + 2, k_unit)
+            note_finest(gates, kept, owned, n + 2, finest)
         if n + 3 < owned.chunks:
             expect_gates(x, owned, n + 3)
             if how.NORMALISE or rings.k_unit is not None:
@@ -121,7 +124,7 @@ def channel_forward_kernel(
             maxima=vectors(1, WIDTH).index(0),
         )
         gates = Gates(  # the scanner needs the vectors for longer than the tile
-            g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(4, CHUNK), across=vectors(4, WIDTH),
+            g=tiles(2, CHUNK, WIDTH, gl.float16), betas=vectors(4, CHUNK), roots=None, across=vectors(4, WIDTH),
             finest=vectors(4, 1),
         )
         both = tiles(1, WIDTH, WIDTH, DTYPE).index(0)

@@ -8,7 +8,7 @@ from fla_edu.ops.channel.hopper.kept import KeptChunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
 from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
 from fla_edu.ops.channel.hopper.spans import TOP
-from fla_edu.ops.channel.hopper.units import reach
+from fla_edu.ops.channel.hopper.units import reach, with_roots
 from fla_edu.ops.channel.levels import stretched
 from fla_edu.ops.channel.sides import Sides
 from fla_edu.ops.channel.tables import UNIT
@@ -24,28 +24,23 @@ QUARTERS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # an
 
 
 class Gates(NamedTuple):
-    """Each member is a ring. The backward has only the first two."""
+    """Each member is a ring. The backward has only the first three."""
 
     g: Shared  # `stretched`
     betas: Shared  # made `nonzero`
+    roots: Shared  # from `with_roots`, for a backward in float16
     across: Shared
     finest: Shared  # the finest level that any channel needs
 
 
 @jit
-def bring_betas(
-    x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor, FOR_FLOAT16: gl.constexpr = False
-) -> None:
-    """For the piece's chunk `n`, which is the teams' chunk `turn`.
-
-    A tile of `dv` in float16 has one unit. So that no row of it vanishes, the backward raises the tiniest steps
-    further than `nonzero` does: to the last of the largest one's digits in float32.
-    """
+def bring_betas(x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.tensor) -> None:
+    """For the piece's chunk `n`, which is the teams' chunk `turn`."""
     if x.ERASES:
         beta = load_gate(x.beta, owned.piece.batch, owned.head, rows_of(owned, n, TOKENS))
-        if FOR_FLOAT16:
-            least = gl.maximum(gl.max(gl.abs(beta), 0), 2.0**-24) * 2.0**-22
-            beta = gl.where(gl.abs(beta) < least, least, beta)
+        if gates.roots is not None:
+            beta, roots = with_roots(beta)
+            stage_of(gates.roots, turn).store(roots)
         stage_of(gates.betas, turn).store(nonzero(beta))
 
 
@@ -63,8 +58,11 @@ def reach_of(g: tl.tensor, REACH: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @jit
-def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.tensor) -> None:
-    """The forward's mover's part of step 1. Its loads bypass the L1 cache, which is tiny here, and holds the spills."""
+def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.tensor) -> tl.tensor:
+    """The forward's mover's part of step 1. Returns the finest level that the gates need.
+
+    Its loads bypass the L1 cache, which is tiny here, and holds the spills.
+    """
     given, t = keys_of(x.g.given, owned), gl.arange(0, CHUNK, gl.SliceLayout(1, ROWS))[:, None]
     keys, own, later = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))[None, :], t & -16, t & 15  # as in `copies.band`
     pointers, inside = given.first + (start_of(owned, n) + own) * given.stride + keys, later < size_of(owned, n) - own
@@ -74,9 +72,15 @@ def bring_gates(x: Sides, gates: Gates, kept: KeptChunks, owned: Owned, n: tl.te
     stage_of(gates.g, n).store(g.to(gl.float16))
     finest, total = reach_of(g, reach(x.k.data.dtype.element_ty))
     stage_of(gates.across, n).store(gl.exp2(total / UNIT))
-    note(gates.finest, n, finest)
     if kept.gates is not None:
         gl.store(kept_tile(kept.gates, owned, n, WIDTH), stage_of(gates.g, n).load(whole_rows(WIDTH)))
+    return finest
+
+
+@jit
+def note_finest(gates: Gates, kept: KeptChunks, owned: Owned, n: tl.tensor, finest: tl.tensor) -> None:
+    note(gates.finest, n, finest)
+    if kept.finest is not None:
         gl.store(kept.finest + kept_index(owned, n, 1), finest)
 
 
@@ -97,3 +101,8 @@ def expect_gates(x: Sides, owned: Owned, n: tl.tensor) -> None:
 @jit
 def betas_of(gates: Gates, n: tl.tensor) -> tl.tensor:
     return stage_of(gates.betas, n).load(gl.SliceLayout(0, TILE))[None, :]
+
+
+@jit
+def roots_of(gates: Gates, n: tl.tensor) -> tl.tensor:
+    return 1.0 if gates.roots is None else stage_of(gates.roots, n).load(gl.SliceLayout(0, TILE))[None, :]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fla_edu.ops.channel.hopper.dbeta import OF_THE_VALUES, leave_parts
-from fla_edu.ops.channel.hopper.gates import Gates, betas_of
+from fla_edu.ops.channel.hopper.gates import Gates, betas_of, roots_of
 from fla_edu.ops.channel.hopper.pairs import in_16_bits
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, span, taken
@@ -94,7 +94,7 @@ def scan_back(
     """`dstate` before the chunk, and each channel's paths from there to after it.
 
     For the `GRADIENTS` it leaves `u`, `dv` and the `dstate` after the chunk in the room. A decayed key is no
-    larger than the key, and so needs no unit.
+    larger than the key, and so needs no unit. In float16 the rows of `dv` lack their roots: see `units.with_roots`.
     """
     DTYPE: gl.constexpr = room.k.dtype
     g, uT, passing, u_unit, dv_unit = stage_of(gates.g, n), transposed(room.u), 0.0, 1.0, 1.0
@@ -115,7 +115,7 @@ def scan_back(
     dvT = start_adding(transposed(room.dstate), uT, finish(dvT) * (scale * scores_unit * over(dstate_unit)))
     from_start = gl.exp2(from_start)
     readersT, unit = narrowed(columns(room.q) * (scale * from_start), DTYPE, STATE)
-    guessersT = (columns(room.k) * minus(from_start)).to(DTYPE)
+    guessersT = (columns(room.k) * minus(from_start) * roots_of(gates, n)).to(DTYPE)
     across = gl.max(gl.where(gl.arange(0, CHUNK, gl.SliceLayout(0, TILE))[None, :] == CHUNK - 1, from_start, 0.0), 1)
     dstate *= gl.convert_layout(across, gl.SliceLayout(1, STATE))[:, None] * over(unit)
     if GRADIENTS:
@@ -131,7 +131,7 @@ def scan_back(
 
     if ERASES:
         # 6. Back through the inverse.
-        dvT = betas_of(gates, n) * solved(dvT, room.inverse)
+        dvT = betas_of(gates, n) * over(roots_of(gates, n)) * solved(dvT, room.inverse)
         dv_unit = measure(dvT, room.maxima, DTYPE)
         dvT = (dvT * over(dv_unit)).to(DTYPE)
         transposed(room.v).store(dvT)
@@ -144,7 +144,7 @@ def scan_back(
         before = start_adding(uT, room.v, dstate * (unit * over(dv_unit)))
         if GRADIENTS:
             leave_parts(parts, n, OF_THE_VALUES, wide(dvT) * wide(vT), dv_unit)
-            aloneT = betas_of(gates, n) * (wide(vT) + state_unit * finish(guessT, 1))
+            aloneT = betas_of(gates, n) * (wide(vT) + state_unit * over(roots_of(gates, n)) * finish(guessT, 1))
         dstate = finish(before) * dv_unit
         if GRADIENTS:
             updatesT = solved(aloneT, transposed(room.inverse))
@@ -236,15 +236,16 @@ def as_readers(
 
 @jit
 def as_a_writer(
-    room: Workroom, g: Shared, dkT: tl.tensor, finest: tl.tensor, pairs_unit: tl.tensor, ERASES: gl.constexpr
+    room: Workroom, gates: Gates, n: tl.tensor, dkT: tl.tensor, finest: tl.tensor, pairs_unit: tl.tensor,
+    ERASES: gl.constexpr,
 ) -> tl.tensor:
     """5, 7. `dkT`, plus `naive.mix` in reverse: the key's paths to the chunk's later queries and keys."""
     for level in tl.range(finest, TOP + 1, disable_licm=True):
-        later = gl.exp2(level_of(room, level, finest, g))
+        later = gl.exp2(level_of(room, level, finest, stage_of(gates.g, n)))
         reading = of_the_sources(later, level, finest, room.k.dtype, True)
         if ERASES:
             dkT = precisely(columns(room.q) * reading, room.dqk, pairs_unit, dkT * later)
-            dkT = precisely(columns(room.k) * reading, room.dkk, pairs_unit, dkT)
+            dkT = precisely(columns(room.k) * reading * roots_of(gates, n), room.dkk, pairs_unit, dkT)
         else:
             dkT = precisely(columns(room.q) * reading, room.dqk, pairs_unit, dkT * later, room.dkk)
         dkT *= gl.rsqrt(later * later)  # half the instructions of a division

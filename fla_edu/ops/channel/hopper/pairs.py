@@ -50,11 +50,11 @@ def in_16_bits(x: tl.tensor, DTYPE: gl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @jit
 def pairs(
-    q: Shared, k: Shared, g: Shared, betas: Shared, k_unit: tl.tensor, finest: tl.tensor, decayed: Decayed,
-    READS: gl.constexpr, ERASES: gl.constexpr, REST: gl.constexpr = False,
+    q: Shared, k: Shared, g: Shared, betas: Shared, k_unit: tl.tensor, shorter: tl.tensor, finest: tl.tensor,
+    decayed: Decayed, READS: gl.constexpr, ERASES: gl.constexpr, REST: gl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The unscaled scores if it `READS`, the `REST` that rounding takes from them, and `-A` if it `ERASES`,
-    all in 16 bits; and the gates' sums from the chunk's start.
+    """`shorter` times the unscaled scores if it `READS`, the `REST` that rounding takes from them, and `-A` if it
+    `ERASES`, all in 16 bits; and the gates' sums from the chunk's start.
 
     A factor that overflows meets only pairs that its level does not take, so none is clamped.
     """
@@ -64,7 +64,7 @@ def pairs(
         own = start(q, transposed(k), SQUARE)
     d = sums(TOP, g)
     if READS:  # each query's own key has not decayed
-        high, low = in_16_bits(finish(own), k.dtype)
+        high, low = in_16_bits(shorter * finish(own), k.dtype)
         scores = between(high, tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
         if REST:
             rest = between(low, tokens(SQUARE), tokens(SQUARE) + 1, SQUARE)
@@ -83,7 +83,7 @@ def pairs(
             kk = start(decayed.writers, transposed(decayed.writers), SQUARE)
         d = sums(level - 1, g)
         if READS:
-            high, low = in_16_bits(finish(qk), k.dtype)
+            high, low = in_16_bits(shorter * finish(qk), k.dtype)
             scores += taken(high, level, False, SQUARE)
             if REST:
                 rest += taken(low, level, False, SQUARE)
@@ -103,7 +103,7 @@ def pairs(
         kk = start(decayed.guessers, transposed(decayed.writers), SQUARE)
     d = sums(FROM_START, g)
     if READS:
-        high, low = in_16_bits(finish(qk), k.dtype)
+        high, low = in_16_bits(shorter * finish(qk), k.dtype)
         scores += taken(high, finest, True, SQUARE)
         if REST:
             rest += taken(low, finest, True, SQUARE)

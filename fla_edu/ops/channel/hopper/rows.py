@@ -39,7 +39,8 @@ def through_the_norm(x: View, dx: View, owned: Owned, n: tl.tensor) -> None:
 
 
 @jit
-def deliver_times(tile: Shared, unit: tl.tensor, x: View, owned: Owned, n: tl.tensor) -> None:
+def deliver_times(tile: Shared, unit: tl.tensor, roots: Shared, x: View, owned: Owned, n: tl.tensor) -> None:
     for first in gl.static_range(0, CHUNK, BAND):
         pointers, inside = band(keys_of(x, owned), owned, n, first, BAND, WIDTH)
-        gl.store(pointers, (unit * wide(tile.slice(first, BAND).load(LAYOUT))).to(tile.dtype), inside)
+        factors = unit * roots.slice(first, BAND).load(gl.SliceLayout(1, LAYOUT))[:, None]
+        gl.store(pointers, (factors * wide(tile.slice(first, BAND).load(LAYOUT))).to(tile.dtype), inside)

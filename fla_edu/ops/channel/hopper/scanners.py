@@ -10,7 +10,7 @@ from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighe
 from fla_edu.ops.channel.hopper.previews import PREVIEW, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, taken
-from fla_edu.ops.channel.hopper.units import SHORTENED, in_layout, reach
+from fla_edu.ops.channel.hopper.units import SHORTENED, in_layout, lift_of, most_of
 from fla_edu.ops.channel.tables import TO_END
 from fla_edu.ops.engine.hopper.copies import Owned
 from fla_edu.ops.engine.hopper.machine import (
@@ -53,11 +53,12 @@ class Rings(NamedTuple):
 
 
 @jit
-def units_of(rings: Rings, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def units_of(rings: Rings, gates: Gates, n: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of `q` and of `k`, and the lift that is in both."""
     if rings.k_unit is None:
-        return 1.0, 1.0
+        return 1.0, 1.0, 1.0
     else:
-        return noted(rings.q_unit, n), noted(rings.k_unit, n)
+        return noted(rings.q_unit, n), noted(rings.k_unit, n), lift_of(finest_of(gates, n))
 
 
 @jit
@@ -73,12 +74,15 @@ def scanner(
         q, k, g, vT = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(gates.g, n), transposed(stage_of(rings.v, n))
         state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
-        q_unit, k_unit = units_of(rings, n)
+        q_unit, k_unit, lift = units_of(rings, gates, n)
+        shorter = over(lift * lift)  # takes the lifts out of the scores again
 
         # 1, 2. The scores, `-A` for the mover, and the decays.
         betas, d = stage_of(gates.betas, n), gl.full([CHUNK, WIDTH], 0.0, gl.float32, WIDE)
         if READS or ERASES:
-            scores, rest, minus_A, d = pairs(q, k, g, betas, k_unit, finest_of(gates, n), decayed, READS, ERASES, REST)
+            scores, rest, minus_A, d = pairs(
+                q, k, g, betas, k_unit, shorter, finest_of(gates, n), decayed, READS, ERASES, REST
+            )
         if ERASES or REST:
             stage_of(rings.inverses, n).store(minus_A if ERASES else rest)
         if READS:
@@ -94,7 +98,8 @@ def scanner(
         if READS:
             oT = start(rounded, transposed(decayed.readers), TILE)
         if kept.states is not None:
-            keep_state(kept, owned, n, (stateT * over(state_unit)).to(DTYPE), state_unit, q_unit * k_unit)
+            scores_unit = q_unit * k_unit * over(shorter)
+            keep_state(kept, owned, n, (stateT * over(state_unit)).to(DTYPE), state_unit, scores_unit)
         if READS:
             oT = finish_with(oT, rounded)
 
@@ -114,10 +119,11 @@ def scanner(
         # 4. Attend inside the chunk, and write the chunk into the state. Both are in the updates' unit.
         written = operand(updates, DTYPE, STATE)
         if READS:
-            oT = start_adding(updates, transposed(stage_of(rings.scores, n)), oT * (state_unit * over(unit)))
+            oT *= state_unit * over(unit) * shorter
+            oT = start_adding(updates, transposed(stage_of(rings.scores, n)), oT)
         leaving = start_adding(written, decayed.writers, stateT)
         if READS:
-            vT.store((finish_with(oT, updates, 1) * (scale * q_unit * unit)).to(DTYPE))
+            vT.store((finish_with(oT, updates, 1) * (scale * q_unit * unit * over(shorter))).to(DTYPE))
         stateT = finish_with(leaving, written) * in_layout(unit, STATE)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)
@@ -131,14 +137,15 @@ def recall(
     o: tl.tensor, scores: tl.tensor, k: Shared, g: Shared, weights: Shared, written: Shared, finest: tl.tensor
 ) -> tl.tensor:
     """`o + naive.mix(scores, k)`. The decay comes after the sum over the tokens. The two tiles are room to work in."""
+    most = most_of(finest, k.dtype)
     for level in tl.range(finest, TOP + 1, disable_licm=True):
         d = sums(level, g)
         barrier()
         weights.store(taken(scores, level, level == finest, SQUARE))
-        written.store(weighed(k, gl.exp2(gl.minimum(minus(d), reach(k.dtype)))))
+        written.store(weighed(k, gl.exp2(gl.minimum(minus(d), most))))
         publish()
         part = start(weights, written, WIDE)
-        later = gl.exp2(gl.minimum(d, reach(k.dtype)))
+        later = gl.exp2(gl.minimum(d, most))
         o += later * finish(part)
     return o
 
@@ -149,17 +156,17 @@ def mirrored_scanner(
 ) -> None:
     """Oja's state follows KDA's rule. Its output is a read from the values' side, as in `../recall.py`."""
     DTYPE: gl.constexpr = rings.k.dtype
-    SHORTER: gl.constexpr = SHORTENED if DTYPE == gl.float16 else 1.0
     stateT = entering(ends, owned, WIDTH, WIDTH)
     for n in tl.range(owned.chunks, disable_licm=True):
         asking, k, v, g = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(rings.v, n), stage_of(gates.g, n)
         state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
-        q_unit, k_unit = units_of(rings, n)
+        q_unit, k_unit, lift = units_of(rings, gates, n)
+        shorter = SHORTENED * over(lift) if DTYPE == gl.float16 else 1.0
 
         # 2. `-A`, for the mover.
         betas = stage_of(gates.betas, n)
-        _, _, minus_A, d = pairs(asking, k, g, betas, k_unit, finest_of(gates, n), decayed, False, True)
+        _, _, minus_A, d = pairs(asking, k, g, betas, k_unit, 1.0, finest_of(gates, n), decayed, False, True)
         stage_of(rings.inverses, n).store(minus_A)
         send(rings.paired, n)
 
@@ -188,13 +195,13 @@ def mirrored_scanner(
         scores = start(asking, transposed(decayed.readers), SQUARE)
         leaving = start_adding(transposed(decayed.readers), decayed.writers, stateT * over(unit))
         i, j = places(SQUARE)
-        scores = finish(scores, 1) * SHORTER
+        scores = finish(scores, 1) * shorter
         own.store(gl.sum(gl.where(i == j, scores, 0.0), 1))
         stateT = finish(leaving) * unit
-        o *= state_unit * over(unit) * SHORTER
+        o *= state_unit * over(unit) * shorter
         o = recall(o, scores.to(DTYPE), k, g, stage_of(rings.scores, n), decayed.guessers, finest_of(gates, n))
         o += own.load(gl.SliceLayout(1, WIDE))[:, None] * wide(k.load(WIDE))
-        v.store((o * (scale * q_unit * unit / SHORTER)).to(DTYPE))
+        v.store((o * (scale * q_unit * unit * over(shorter))).to(DTYPE))
         send(rings.decayed, n)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)

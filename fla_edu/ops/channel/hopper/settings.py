@@ -12,9 +12,8 @@ from fla_edu.ops.engine.hopper.copies import are_aligned
 from fla_edu.ops.engine.hopper.passes import Crew
 from fla_edu.runtime.launch import constant
 
-# On an H100, scanners with 16 registers fewer take the same time to within 2%.
-FORWARD = Crew(average=168, scanner=208)
-BACKWARD = Crew(average=168, scanner=224)
+FORWARD = Crew(average=168, scanner=208)  # on an H100, 16 registers fewer take the same time to within 2%
+BACKWARD = Crew(average=168, scanner=232)  # with 224 it spills, and takes 5% longer, or 9% under Triton 3.9
 
 
 class How(NamedTuple):

@@ -3,6 +3,9 @@
 A level's factors must share float16's 30 powers of two with the inputs. So they get a shorter reach, and steep gates
 take more levels. The forward brings `q` and `k` to a known size, which leaves the factors room. The backward has them
 in registers, where each channel can have a unit of its own.
+
+A chunk whose rows differ much in size needs all those powers of two for itself. It takes every level, as a reset does:
+then no factor is above 1, and none needs room.
 """
 
 from typing import Any
@@ -12,12 +15,15 @@ import triton.language as tl
 from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
 from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.common.products import float16_unit, halves
+from fla_edu.ops.common.wy import SMALLEST_BETA
 from fla_edu.ops.engine.hopper.copies import whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, operand, wide
+from fla_edu.ops.engine.hopper.machine import CHUNK, HALF_ROWS, operand, wide
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.runtime.gluon import Shared, constexpr_function, gl, jit
 
 HALF_REACH = gl.constexpr(11.0)
+LIFT = gl.constexpr(10.0)  # the powers of two that the inputs gain in a chunk that takes every level
+UNEVEN = gl.constexpr(2.0**-8)  # a row below this much of the largest would lose digits to a factor
 SHORTENED = gl.constexpr(2.0**-11)  # brings 128 products of an entry below 16 with one below 32,768 back in range
 LEAST = gl.constexpr(2.0**-46)  # unit of a level's product. Its total is in that unit, times up to `2 ** REACH`
 
@@ -35,16 +41,66 @@ def in_layout(unit: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
 
 
 @jit
-def leave_room(tile: Shared) -> tl.tensor:
-    """For a mover: divide a tile by the unit that leaves its largest entry between 8 and 16, and return that."""
-    largest = gl.full([16, WIDTH], 2.0**-24, gl.float32, whole_rows(WIDTH))
-    for first in gl.static_range(0, CHUNK, 16):
-        largest = gl.maximum(largest, gl.abs(wide(tile.slice(first, 16).load(whole_rows(WIDTH)))))
-    unit = float16_unit(gl.max(gl.max(largest, 1), 0)) * 2.0**HALF_REACH
+def lift_of(finest: tl.tensor) -> tl.tensor:
+    return gl.where(finest == 0, 2.0**LIFT, 1.0)
+
+
+@jit
+def most_of(finest: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
+    """The largest exponent of a factor that the inputs have room for."""
+    return gl.where(finest == 0, HALF_REACH - LIFT, HALF_REACH) if DTYPE == gl.float16 else REACH
+
+
+@jit
+def sizes(tile: Shared) -> tuple[tl.tensor, tl.tensor]:
+    """The largest entry, and for each row whether it is far smaller than that. Zeros have no digits to lose."""
+    entries = gl.full([CHUNK, 64], 0.0, gl.float32, HALF_ROWS)
+    for first in gl.static_range(0, WIDTH, 64):
+        entries = gl.maximum(entries, gl.abs(wide(tile.slice(first, 64, dim=1).load(HALF_ROWS))))
+    rows = gl.max(entries, 1)
+    largest = gl.maximum(gl.max(rows, 0), 2.0**-24)
+    return largest, (rows > 0) & (rows < UNEVEN * largest)
+
+
+@jit
+def divide(tile: Shared, unit: tl.tensor) -> None:
     for first in gl.static_range(0, CHUNK, 16):
         band = tile.slice(first, 16)
         band.store((wide(band.load(whole_rows(WIDTH))) * over(unit)).to(tile.dtype))
-    return unit
+
+
+@jit
+def leave_room(q: Shared, k: Shared, finest: tl.tensor, READS: gl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a mover: divide each tile by the unit that leaves its largest entry between 8 and 16, times the lift.
+
+    Returns both units, and the finest level. Only a scan that `READS` has a `q`.
+    """
+    largest_k, small = sizes(k)
+    if READS:
+        largest_q, small_q = sizes(q)
+        small |= small_q
+    finest = gl.where(gl.max(small.to(gl.int32), 0) > 0, 0, finest)
+    room = 2.0**HALF_REACH * over(lift_of(finest))
+    q_unit, k_unit = 1.0, float16_unit(largest_k) * room
+    divide(k, k_unit)
+    if READS:
+        q_unit = float16_unit(largest_q) * room
+        divide(q, q_unit)
+    return q_unit, k_unit, finest
+
+
+@jit
+def with_roots(beta: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The backward's steps, and a power of two near the root of each, which goes from its row of `dv` to its key.
+
+    `dv` grows with `beta`, and `dbeta` comes from it, so no row of it may vanish in the tile's unit. A root halves
+    the range that they need, and a key can afford it, as `beta k . k` is at most 2. Only steps that are far too small
+    to change a result are raised.
+    """
+    largest = gl.maximum(gl.max(gl.abs(beta), 0), SMALLEST_BETA)
+    least = gl.maximum(largest * 2.0**-44, SMALLEST_BETA)
+    beta = gl.where(gl.abs(beta) < least, least, beta)
+    return beta, 16384 * float16_unit(gl.sqrt(gl.abs(beta) / gl.minimum(largest, 1.0)))
 
 
 @jit

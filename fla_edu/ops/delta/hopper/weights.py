@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fla_edu.ops.common import gates
 from fla_edu.ops.common.l2norm import EPSILON, squares
-from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, vectors, wide
+from fla_edu.ops.engine.hopper.machine import CHUNK, HALF_ROWS, TOKENS, vectors, wide
 from fla_edu.runtime.gluon import Shared, gl, jit
 
 G = gl.constexpr(0)  # the running sum of the gates, in base 2
@@ -18,8 +18,6 @@ READING = gl.constexpr(6)  # that of the query
 WRITING = gl.constexpr(7)  # that of a write into the leaving state
 MAXIMA = gl.constexpr(8)  # the solver's: its largest score, for `ranges.py`
 KINDS = gl.constexpr(9)
-
-HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # two threads add up a row
 
 
 @jit

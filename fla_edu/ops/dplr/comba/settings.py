@@ -7,6 +7,7 @@ from fla_edu.ops.delta import settings as delta
 from fla_edu.ops.dplr.comba.records import Inputs
 from fla_edu.ops.engine.call import Call, Settings, Tiles
 from fla_edu.runtime import hardware
+from fla_edu.runtime.backend import triton_release
 from fla_edu.runtime.hardware import Card
 
 
@@ -24,6 +25,9 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
             gradients = Tiles(BK=32, BV=BV, warps=4, stages=2)
             settings = settings._replace(interval=64, gradients=gradients)  # 128 spills more, and takes a tenth longer
         return settings
+    if card.is_hopper and dtype == torch.bfloat16 and min(K, V) > 64 and triton_release() >= (3, 9):
+        gradients = settings.gradients._replace(warps=4)  # that release's ptxas spills far more of the larger tiles
+        settings = settings._replace(interval=64, gradients=gradients)
     stages = settings.scan.stages if max(K, V) <= 64 else max(1, settings.scan.stages - 1)
     return settings._replace(scan=settings.scan._replace(stages=stages))
 

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common.pieces import Piece
-from fla_edu.ops.common.products import dot, rounded
+from fla_edu.ops.common.products import dot, rounded, unit_for
 from fla_edu.ops.common.tiles import Rows, View, head_of
-from fla_edu.ops.dplr.units import unit_for
 from fla_edu.ops.engine.call import Call
 
 OF_THE_TOKEN, OF_THE_STATE = tl.constexpr(0), tl.constexpr(1)

@@ -31,7 +31,7 @@ from fla_edu.ops.dplr.backward import backward as dplr_backward
 from fla_edu.ops.dplr.forward import forward as dplr_forward
 from fla_edu.ops.dplr.gdn2.records import Inputs, Options
 from fla_edu.ops.dplr.settings import call_for
-from fla_edu.ops.engine.call import Call, Plan, Tiles, working_dtype
+from fla_edu.ops.engine.call import Call, Plan, Tiles
 from fla_edu.ops.engine.gather import gather
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode, Results, Upstream
@@ -145,12 +145,12 @@ def _as_dplr(call: Call, x: dplr.Inputs) -> AsDplr:
 
 
 def rewrite(call: Call, x: Inputs, options: Options) -> tuple[dplr.Inputs, dplr.Options]:
-    """`a` is never float16, in which a steep gate would take its digits."""
+    """`a` has the dtype of the tiles. Where a steep gate takes its digits in float16, it erases next to nothing."""
     (pieces, plan), H, K = _division(call), call.H, call.K
     k = call.per_token(x.k.dtype, H, K)
     found = dplr.Inputs(
         q=call.per_token(x.q.dtype, H, K), k=k, v=call.per_token(x.v.dtype, H, call.V),
-        a=call.per_token(working_dtype(x.k.dtype, K), H, K), b=k,
+        a=call.per_token(call.working_dtype, H, K), b=k,
         g=x.g if options.g_form == "given" else call.per_token(torch.float32, H, K), initial=x.initial,
         cu_seqlens=x.cu_seqlens,
     )

@@ -11,6 +11,7 @@ from fla_edu.runtime.gluon import Product, Shared, Tile, barrier, constexpr_func
 
 CHUNK = gl.constexpr(64)  # the rows of one product
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has the whole chunk, and needs no other
+HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # two threads go through a row
 
 
 @constexpr_function
