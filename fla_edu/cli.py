@@ -96,20 +96,22 @@ def _check(args: argparse.Namespace) -> int:
             why = why_portable(k, v, g)
             print(f"In bfloat16, {rules} {'do not ' * bool(why)}take Hopper's own kernels{f': {why}' * bool(why)}.")
     print()
-    widths = [max(map(len, [*names, "operator"])), 8, 8, 15, 22, 0]
-    _line(["operator", "K, V", "dtype", "worst output", "worst gradient", "result"], widths)
-    failed = 0
-    for outcome in self_check.run(names, args.dtype or list(self_check.DTYPES), device, backend, sizes):
+    widths = [max(map(len, [*names, "operator"])), 8, 8, 15, 22, 7, 0]
+    _line(["operator", "K, V", "dtype", "worst output", "worst gradient", "done", "result"], widths)
+    dtypes, failed = args.dtype or list(self_check.DTYPES), []
+    for done, outcome in enumerate(self_check.run(names, dtypes, device, backend, sizes), 1):
         verdict = "ok" if outcome.passed else f"FAILED {outcome.failure}"
         K, V = self_check.sizes_of(outcome.operator, device, sizes)
         errors = outcome.worst(False), outcome.worst(True)
-        _line([outcome.operator, f"{K}, {V}", outcome.dtype, *errors, verdict], widths)
-        failed += not outcome.passed
+        progress = f"{done}/{len(names) * len(dtypes)}"
+        _line([outcome.operator, f"{K}, {V}", outcome.dtype, *errors, progress, verdict], widths)
+        if not outcome.passed:
+            failed.append(f"{outcome.operator} in {outcome.dtype}")
     if skipped:
         print(f"\nLeft out, as their head sizes do not go so far: {', '.join(skipped)}.")
     if failed:
         advice = " Try another Triton release, or pass backend='torch'." if backend != "torch" else ""
-        print(f"\n{failed} did not match the float64 definition.{advice}")
+        print(f"\n{len(failed)} did not match the float64 definition: {', '.join(failed)}.{advice}")
         return 1
     print("\nAll match the float64 definition: within 1e-4 in float32, and 1e-2 in 16 bits.")
     return 0

@@ -81,8 +81,8 @@ def show():
 
 {switch}
 show()
-for outcome in self_check.run(["retention_decode"], ["float32"], torch.device("cpu"), "torch", None):
-    show()
+self_check._row = lambda *job: show()
+list(self_check.run(["retention_decode"], ["float32"], torch.device("cpu"), "torch", None))
 show()
 """).splitlines()
     assert printed[0] == printed[2] and printed[0].startswith(f"{precision} ")

@@ -1,5 +1,7 @@
 """The `fla-edu` command."""
 
+import multiprocessing
+
 import pytest
 import torch
 from support import recording
@@ -7,6 +9,7 @@ from support import recording
 from fla_edu import cli, ops
 from fla_edu.bench import results
 from fla_edu.classroom.editions import lesson, originals
+from fla_edu.contract import self_check
 
 
 def test_check_runs_the_kernels(capsys):
@@ -16,6 +19,22 @@ def test_check_runs_the_kernels(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
     assert [row[0] for row in rows] == ["simple_gla", "retention_decode"]
     assert all(0 < float(row[4]) < 1e-2 and 0 < float(row[6]) < 1e-2 for row in rows)
+
+
+def test_check_in_several_processes_finds_what_one_does(capsys, monkeypatch):
+    found, arguments = [], ["check", "--operator", "gla", "delta_decode", "kda", "--dtype", "bfloat16", "float32"]
+    for count in 1, 2:
+        monkeypatch.setattr(self_check, "processes", lambda *_, count=count: count)
+        assert cli.main([*arguments, "--backend", "torch"]) == 0
+        rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
+        assert [row[-2] for row in rows] == [f"{n}/6" for n in range(1, 7)]
+        found.append(sorted((row[0], row[3]) for row in rows))
+    assert found[0] == found[1] and multiprocessing.active_children() == []
+
+
+def test_rows_that_share_kernels_take_turns():
+    jobs = [self_check.Job(name, "float16") for name in ("kda", "kda_decode", "kda_l2", "gla", "conv")]
+    assert [job.name for job in self_check.spread(jobs)] == ["kda", "gla", "conv", "kda_l2", "kda_decode"]
 
 
 def test_check_says_what_it_leaves_out(capsys):

@@ -1,17 +1,22 @@
 """`fla-edu check`: every operator against its definition, on this machine."""
 
 import contextlib
+import functools
+import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fla_edu import workers
 from fla_edu.contract import compare, fused, inputs, pooled, prefill
 from fla_edu.contract.catalogue import OPERATORS, TOLERANCE, Usage
 from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import without_tf32
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+PROCESS_BYTES = 4 * 2**30  # to allow for each, on the GPU and on the host
 Sizes = tuple[int, int] | None  # K and V, or None for each operator's usual ones
 LIMITS = {name: op.limits for name, op in OPERATORS.items()} | dict.fromkeys(fused.CHECKS, fused.LIMITS)  # of each row
 
@@ -65,14 +70,43 @@ def _row(name: str, dtype: torch.dtype, device: torch.device, backend: str, size
     return _errors(OPERATORS[name], dtype, device, backend, sizes)
 
 
+class Job(NamedTuple):
+    name: str
+    dtype: str
+
+
+def _job(job: Job, device: torch.device, backend: str, sizes: Sizes) -> dict[str, float]:
+    """TF32 is off meanwhile, whatever the process had chosen."""
+    with without_tf32():
+        return _row(job.name, DTYPES[job.dtype], device, backend, sizes)
+
+
+def processes(jobs: int, device: torch.device, backend: str) -> int:
+    """On a GPU nearly all the time goes to compiling, which a core does. A process takes seconds to start."""
+    if device.type != "cuda" or backend == "torch":
+        return 1
+    memory = min(torch.cuda.mem_get_info(device)[0], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return max(1, min(len(os.sched_getaffinity(0)), memory // PROCESS_BYTES, jobs // 3))
+
+
+def spread(jobs: Sequence[Job]) -> list[Job]:
+    """Rows of one variant share kernels, which two processes at once would both compile. So they take turns."""
+    groups: dict[object, list[Job]] = {}
+    for job in jobs:
+        kernels = OPERATORS[job.name].variant.chunk if job.name in OPERATORS else job.name
+        groups.setdefault((kernels, job.dtype, job.name.endswith("_decode")), []).append(job)
+    turns = [job for turn in itertools.zip_longest(*groups.values()) for job in turn if job]
+    return sorted(turns, key=lambda job: job.name.endswith("_decode"))  # those are quick, and fill the gaps at the end
+
+
 def run(
     names: Sequence[str], dtypes: Sequence[str], device: torch.device, backend: str, sizes: Sizes
 ) -> Iterator[Outcome]:
-    """TF32 is off meanwhile, whatever the process had chosen."""
-    with without_tf32():
-        for dtype in dtypes:
-            for name in names:
-                try:
-                    yield Outcome(name, dtype, _row(name, DTYPES[dtype], device, backend, sizes))
-                except Exception as error:  # a kernel that does not compile is a finding too
-                    yield Outcome(name, dtype, {}, f"{type(error).__name__}: {error}")
+    """Each row as it finishes. A kernel that does not compile is a finding too."""
+    jobs = [Job(name, dtype) for dtype in dtypes for name in names]
+    check = functools.partial(_job, device=device, backend=backend, sizes=sizes)
+    count = processes(len(jobs), device, backend)
+    with contextlib.closing(workers.outcomes(check, jobs if count == 1 else spread(jobs), count)) as outcomes:
+        for job, result in outcomes:
+            failed = isinstance(result, workers.Failure)
+            yield Outcome(job.name, job.dtype, {} if failed else result, result.reason if failed else "")

@@ -7,15 +7,15 @@ import functools
 import itertools
 import math
 import pkgutil
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from fla_edu import stopping
+from fla_edu import stopping, workers
 from fla_edu.bench.results import INTERRUPTED, Row, versions
-from fla_edu.experiments import training, workers
+from fla_edu.experiments import training
 from fla_edu.experiments.results import FORMAT, Sweep
 from fla_edu.experiments.tasks import Parity, Recall, Swaps
 from fla_edu.layers import MIXERS, LanguageModel
@@ -89,15 +89,6 @@ def _train(rows: list[Row], steps: int | None, device: torch.device) -> list[Row
     return finished
 
 
-def _outcomes(
-    groups: list[list[Row]], steps: int | None, device: torch.device, jobs: int
-) -> Generator[tuple[list[Row], list[Row] | workers.Failure], None, None]:
-    train = functools.partial(_train, steps=steps, device=device)
-    if jobs == 1:
-        return ((rows, workers.attempt(train, rows)) for rows in groups)
-    return workers.outcomes(train, groups, jobs)
-
-
 def run(
     tasks: Sequence[str], variants: Sequence[str], steps: int | None, seeds: int, rates: Sequence[float],
     device: torch.device, jobs: int,
@@ -105,10 +96,11 @@ def run(
     """`jobs` processes share the device, so that one trains while another compiles. A stop keeps what has finished."""
     groups = {place: _runs(place, seeds, rates) for place in itertools.product(tasks, variants)}
     done = {place: [row | {"failed": INTERRUPTED} for row in rows] for place, rows in groups.items()}
+    train = functools.partial(_train, steps=steps, device=device)
     with (
         contextlib.suppress(KeyboardInterrupt),
         tqdm(desc="training", total=len(groups) * seeds * len(rates), unit="model", leave=False, disable=None) as bar,
-        contextlib.closing(_outcomes(list(groups.values()), steps, device, jobs)) as outcomes,
+        contextlib.closing(workers.outcomes(train, list(groups.values()), jobs)) as outcomes,
     ):
         for rows, result in outcomes:
             if isinstance(result, workers.Failure):

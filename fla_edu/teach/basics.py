@@ -23,6 +23,11 @@ def _why_no_gpu() -> str:
     return obstacle(device) or "this lesson needs a Hopper GPU" * (_hopper_only and not describe(device).is_hopper)
 
 
+def _has_turing() -> bool:
+    """Whether there is a T4, which hosted notebooks lend, or another card of its architecture."""
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (7, 5)
+
+
 def has_gpu() -> bool:
     """Whether there is a GPU that the kernels can run on."""
     return not _why_no_gpu()
@@ -38,6 +43,7 @@ def start(hopper: bool = False) -> str:
     The addresses of the reader's kernels are checked from now on, and a stray one raises an `IndexError`.
     A notebook shows any other error in a kernel in a few lines, with advice.
     Without a usable GPU, kernels are interpreted. Without Triton, a notebook skips them.
+    With a T4 the tensors stay on the CPU too, but the reader's kernels run on it wherever they can.
     With `hopper`, no other GPU is usable.
     """
     global _hopper_only
@@ -50,6 +56,7 @@ def start(hopper: bool = False) -> str:
     if not has_triton():
         skipping.install()
         return "cpu"
+    from fla_edu.runtime.commuting import commuting
     from fla_edu.runtime.guard import guarding
     from fla_edu.runtime.interpreter import interpreting
 
@@ -59,6 +66,13 @@ def start(hopper: bool = False) -> str:
     if has_gpu():
         print(f"Kernels run on the GPU: {torch.cuda.get_device_name()}.")
         return "cuda"
+    if _has_turing():
+        print(
+            f"Kernels run on the GPU, {torch.cuda.get_device_name()}, if they are this lesson's or yours and compile "
+            f"for it. The rest, and answers to exercises, run in Triton's interpreter: {_why_no_gpu()}."
+        )
+        _for_good.enter_context(commuting())
+        return "cpu"
     print(f"Kernels run on the CPU, in Triton's interpreter: {_why_no_gpu()}.")
     _for_good.enter_context(interpreting())
     return "cpu"

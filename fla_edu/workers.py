@@ -74,7 +74,13 @@ class Worker:
 
 
 def outcomes(function: Callable[[Any], Any], jobs: Sequence[Any], count: int) -> Generator[tuple[Any, Any], None, None]:
-    """Each job with its result or `Failure`, as it finishes in one of `count` processes. Closing this ends them."""
+    """Each job with its result or `Failure`, as it finishes in one of `count` processes. Closing this ends them.
+
+    A single process is this one.
+    """
+    if count == 1:
+        yield from ((job, attempt(function, job)) for job in jobs)
+        return
     waiting = deque(jobs)
     workers: list[Worker] = []
     try:
