@@ -90,9 +90,8 @@ def tuning(
     for text in axes.texts:
         words = text.get_text()
         text.set_text(NO_FIT if words == "not measured" else f"{float(words):,g}")
-    if package:  # the two bars to aim for
-        for bar in axes.patches[: sum(value is not None for value in known)][-2:]:
-            bar.set_facecolor(COLOURS[-1])
+    for bar in axes.patches[: sum(value is not None for value in known)][-2 if package else -1 :]:  # those to aim for
+        bar.set_facecolor(COLOURS[-1])
     listed = ", ".join(f"{name} {_figure(value)}" for name, value in zip(names, known, strict=True))
     what = f"{unit}, " * backward
     return finish(figure, f"Bar chart of a kernel's versions ({sizes}) on an {card}; {what}microseconds: {listed}.")

@@ -110,7 +110,7 @@ def channel_gradients_kernel(
 
         # 1. Their decays. An output has the gradient `scale * do`, and a guess `-dv`.
         like = tl.zeros((1,), known.states.dtype.element_ty)
-        rest = (scale * dqk - rounded(scale * dqk, like, plan.PRECISION)).to(like.dtype)
+        rest = (scale * dqk - rounded(scale * dqk, like, plan.PRECISION)).to(like.dtype)  # only GLA uses it
         dqk, dkk = rounded(scale * dqk, like, plan.PRECISION), rounded(-dkk, like, plan.PRECISION)
         from_start = tl.exp2(sums(gT, tl.trans(span_of(FROM_START, x.tables, plan))))
         dqT, dk_guessT = scale * dqT * from_start, -dk_guessT * from_start
