@@ -3,10 +3,12 @@
 import functools
 
 import torch
+from support import DEVICE
 from torch.nn.functional import logsigmoid, normalize
 
 import fla_edu
 from fla_edu import layers
+from fla_edu.contract import own
 
 
 @fla_edu.recurrence
@@ -118,3 +120,12 @@ def draw(kinds, B, T, H, K, V, dtype=torch.float32, device="cpu", N=None):
     x["initial_state"], wide = normal(N or B, H, K, V), torch.promote_types(dtype, torch.float32)
     narrow = {*"qkv", *(name for name, kind in kinds.items() if kind in ("key", "value"))}
     return {name: t.to(device, dtype if name in narrow else wide) for name, t in x.items()}
+
+
+def drawn(name, T=7, dtype=torch.float64, B=2, H=2, K=5, V=3, **more):
+    return RULES[name][0], draw(RULES[name][1], B, T, H, K, V, dtype, DEVICE, **more)
+
+
+def errors(rule, x, backend="torch", **options):
+    run = functools.partial(rule, output_final_state=True, backend=backend, **options)
+    return own.errors(run, functools.partial(rule.naive, **options), x)

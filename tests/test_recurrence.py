@@ -2,39 +2,25 @@
 
 import copy
 import functools
-import itertools
 import operator
 import pickle
 import random
-import weakref
 from unittest import mock
 
 import numpy
 import pytest
 import rules
 import torch
-from rules import RULES
+from rules import RULES, drawn, errors
 from support import DEVICE, assert_close, assert_same, assert_within, backends, running_on
 
 import fla_edu
-from fla_edu import cli, experiments, layers, ops, teach
+from fla_edu import ops, teach
 from fla_edu.contract import compare, own
 from fla_edu.contract.catalogue import TOLERANCE
-from fla_edu.experiments import sweep
 from fla_edu.ops.common import checks
-from fla_edu.runtime import transforms
-from fla_edu.steps import lowering
 
 published = pytest.mark.parametrize("name", RULES)
-
-
-def drawn(name, T=7, dtype=torch.float64, B=2, H=2, K=5, V=3, **more):
-    return RULES[name][0], rules.draw(RULES[name][1], B, T, H, K, V, dtype, DEVICE, **more)
-
-
-def errors(rule, x, backend="torch", **options):
-    run = functools.partial(rule, output_final_state=True, backend=backend, **options)
-    return own.errors(run, functools.partial(rule.naive, **options), x)
 
 
 @published
@@ -334,131 +320,3 @@ def test_the_contract_takes_it_as_it_is():
 
     verdict = teach.contract(rules.comba, extras=extras, T=5)
     assert verdict.passed, verdict
-
-
-@pytest.mark.parametrize("name", ["linear", "kda", "delta_product", "gdn2"])
-def test_a_layer(name):
-    torch.manual_seed(0)
-    layer = layers.Recurrent(16, 2, *RULES[name][:2], num_key_heads=1, value_size=4).to(DEVICE, torch.float64)
-    x = torch.randn(2, 9, 16, dtype=torch.float64, device=DEVICE)
-    whole, cache = layer(x), layer.new_cache(2)
-    whole.sum().backward()
-    assert all(parameter.grad.abs().sum() > 0 for parameter in layer.parameters())
-    packed = layer(x.view(1, 18, 16), cu_seqlens=torch.tensor([0, 9, 18], device=DEVICE)).view(2, 9, 16)
-    with torch.no_grad():
-        stepped = torch.cat([layer(part, cache=cache) for part in x.split([7, 1, 1], 1)], 1)
-    assert_close({"packed": packed, "stepped": stepped}, {"packed": whole, "stepped": whole}, 1e-10)
-
-
-def test_a_layers_mistakes():
-    for arguments, error, words in [
-        ((not_linear, {}), TypeError, "@fla_edu.recurrence"),
-        ((rules.delta, {}), ValueError, "a kind for each"),
-        ((rules.linear, {"g": "gate"}), ValueError, "a kind for each"),
-        ((rules.delta, {"beta": "sigmoid"}), ValueError, "the kind 'sigmoid'"),
-    ]:
-        with pytest.raises(error, match=words):
-            layers.Recurrent(16, 2, *arguments)
-    weights = layers.Recurrent(16, 2, rules.gated_delta, rules.GATED).state_dict()
-    with pytest.raises(RuntimeError, match="rule=gated_delta"):
-        layers.Recurrent(16, 2, rules.decay_last, rules.GATED).load_state_dict(weights)
-
-
-def test_a_model_trains_saves_and_generates(tmp_path):
-    torch.manual_seed(0)
-    task, model = experiments.Parity(length=4), layers.LanguageModel(3, 16, 2, [rules.Comba(16, 2)]).to(DEVICE)
-    losses = experiments.train(model, task, steps=20, learning_rate=3e-2, batch_size=8)
-    assert losses[-5:].mean() < losses[:5].mean()
-    model.save(tmp_path / "model.safetensors")
-    loaded = layers.LanguageModel.load(tmp_path / "model.safetensors", modules={0: rules.Comba(16, 2)}).to(DEVICE)
-    prompt = torch.ones(1, 3, dtype=torch.long, device=DEVICE)
-    assert_same({"tokens": loaded.generate(prompt, 4)}, {"tokens": model.generate(prompt, 4)})
-
-
-def test_a_sweep_imports_a_layer(capsys):
-    model = sweep.build("parity", "rules:Comba", 0)
-    assert [module.rule for module in model.modules() if isinstance(module, layers.Recurrent)] == [rules.comba] * 2
-    usual = ["sweep", "--task", "parity", "--steps", "1", "--seeds", "1", "--rate", "0.01", "--jobs", "1", "--layer"]
-    with mock.patch.dict(sweep.TASKS, parity=sweep.Trial(experiments.Parity(4), (4,), 2, 1)):
-        assert cli.main([*usual, "rules:Comba"]) == 0 and "rules:Comba  0.01" in capsys.readouterr().out
-    for name, words in ("rules:Comb", "cannot be imported"), ("rules", "MODULE:NAME"), ("rules:RULES", "MODULE:NAME"):
-        assert cli.main([*usual, name]) == 2 and words in capsys.readouterr().err
-
-
-def twice(rule, x):
-    """Check a call, and a second, which may take the shortcut. Returns how many of the two were lowered."""
-    with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
-        for _ in range(2):
-            assert_within(errors(rule, x), TOLERANCE[x["q"].dtype])
-    return lower.call_count
-
-
-@pytest.mark.parametrize(("name", "lowerings"), [("gated_delta", 1), ("kda", 1), ("gla", 1), ("decay_last", 2)])
-def test_a_step_that_only_hands_on_its_inputs_is_lowered_once(name, lowerings):
-    rule = fla_edu.recurrence(RULES[name][0].step)
-    assert twice(rule, drawn(name)[1]) == lowerings
-    assert twice(rule, drawn(name, T=3, B=1)[1]) == 2 * (lowerings - 1)
-
-
-def test_the_shortcut_sees_what_a_step_reads_from_elsewhere():
-    now = {"scale": 1.0, "key": "k", "decays": True, "weight": None}
-
-    @fla_edu.recurrence
-    def rule(S, q, k, v, g, beta):
-        key = {"k": k, "q": q}[now["key"]]
-        S = S.decay(g) if now["decays"] else S
-        S = S.write(key, (beta if now["weight"] is None else now["weight"]) * (v - S.read(key)))
-        return S, S.read(q) * now["scale"]
-
-    x, weight = drawn("gated_delta", T=3)[1], torch.full((2, 1), 0.3, dtype=torch.float64, device=DEVICE)
-    assert twice(rule, x) == 1
-    for change in {"scale": 0.5}, {"key": "q"}, {"key": "k"}:
-        now |= change
-        assert twice(rule, x) == 1
-    now["weight"] = weight
-    assert twice(rule, x) == 2
-    weight += 0.2
-    assert twice(rule, x) == 2
-    now |= {"weight": None, "decays": False}
-    assert twice(rule, x) == 1
-
-
-def test_the_shortcut_sees_other_inputs():
-    rule, x = fla_edu.recurrence(rules.gated_delta.step), drawn("gated_delta", H=4)[1]
-    assert twice(rule, x | {"q": x["k"]}) == 1 and twice(rule, x) == 0  # one tensor may be two inputs, or not
-    assert twice(rule, drawn("kda", H=4)[1]) == 1
-    for change in {"k": x["k"][:, :, :2]}, {"g": x["g"][..., None]}, {"g": x["g"][0, 0]}, {"v": x["v"].float()}:
-        twice(rule, x)
-        got, want = (run(**x | change)[0] for run in (rule, rule.naive))
-        assert compare.error(got, want) < 1e-12 and got.dtype == torch.float64
-
-
-def test_a_step_runs_once_in_a_call_and_draws_new_numbers():
-    scales = itertools.count(1)
-    counting = fla_edu.recurrence(lambda S, q, k, v: (S := S.write(k, v), S.read(q) * next(scales)))
-    noisy = fla_edu.recurrence(lambda S, q, k, v: (S.write(k, v), S.read(q) * 0 + torch.rand_like(v)))
-    x = drawn("linear")[1]
-    for n in 1, 2, 3:
-        assert compare.error(counting(**x)[0], n * rules.linear.naive(**x)[0]) < 1e-12
-    noise = torch.stack([noisy(**x)[0] for _ in range(3)])
-    assert noise.unique().numel() == noise.numel()
-
-
-def test_a_repeated_call_adds_no_operation_and_keeps_no_tensor():
-    rule, x = drawn("gated_delta", dtype=torch.bfloat16)
-    rule(**x)
-    with mock.patch.object(ops, "fused_recurrent_gated_delta_rule", return_value=(x["v"], None)) as call:
-        assert rule(**x)[0] is x["v"]
-    assert all(call.call_args.kwargs[name] is t for name, t in x.items())
-    with mock.patch.object(ops, "fused_recurrent_gated_delta_rule", lambda v, **_: (v, None)):
-        q = x["q"].clone()
-        rule(**x | {"q": q})
-    q = weakref.ref(q)
-    assert q() is None
-
-
-def test_an_error_leaves_no_vmap_behind():
-    rule = fla_edu.recurrence(lambda S, q, k, v: (S.write(k, v) if k.sum() > 0 else S, v))
-    with pytest.raises(RuntimeError, match="control flow"):
-        rule(**drawn("linear")[1])
-    assert not transforms.active()
