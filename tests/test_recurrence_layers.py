@@ -28,7 +28,7 @@ def test_a_layer(name):
 
 def test_a_layers_mistakes():
     for arguments, error, words in [
-        ((not_linear, {}), TypeError, "@fla_edu.recurrence"),
+        ((lambda S, q, k, v: (S, q), {}), TypeError, "@fla_edu.recurrence"),
         ((rules.delta, {}), ValueError, "a kind for each"),
         ((rules.linear, {"g": "gate"}), ValueError, "a kind for each"),
         ((rules.delta, {"beta": "sigmoid"}), ValueError, "the kind 'sigmoid'"),
