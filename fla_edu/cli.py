@@ -98,7 +98,7 @@ def _check(args: argparse.Namespace) -> int:
     print()
     widths = [max(map(len, [*names, "operator"])), 8, 8, 15, 22, 7, 0]
     _line(["operator", "K, V", "dtype", "worst output", "worst gradient", "done", "result"], widths)
-    dtypes, failed = args.dtype or list(self_check.DTYPES), []
+    dtypes, failed = args.dtype or self_check.usual_dtypes(device, backend), []
     for done, outcome in enumerate(self_check.run(names, dtypes, device, backend, sizes), 1):
         verdict = "ok" if outcome.passed else f"FAILED {outcome.failure}"
         K, V = self_check.sizes_of(outcome.operator, device, sizes)
@@ -109,6 +109,8 @@ def _check(args: argparse.Namespace) -> int:
             failed.append(f"{outcome.operator} in {outcome.dtype}")
     if skipped:
         print(f"\nLeft out, as their head sizes do not go so far: {', '.join(skipped)}.")
+    if not args.dtype and (others := [name for name in self_check.DTYPES if name not in dtypes]):
+        print(f"\nEach dtype has its own kernels. For the others, pass --dtype {' '.join(others)}.")
     if failed:
         advice = " Try another Triton release, or pass backend='torch'." if backend != "torch" else ""
         print(f"\n{len(failed)} did not match the float64 definition: {', '.join(failed)}.{advice}")

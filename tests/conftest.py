@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fla_edu.ops.engine.hopper import choice
-from fla_edu.runtime import hardware
+from fla_edu.runtime import hardware, replay
 
 pytest.register_assert_rewrite("support")
 
@@ -67,6 +67,12 @@ def the_rows_own_kernels(request):
         request.getfixturevalue("monkeypatch").setattr(choice, "PASSED", frozenset())
     elif for_hopper and (given.get("dtype") == torch.float32 or given.get("backend") == "torch"):
         pytest.skip("the plain row has this case")
+
+
+@pytest.fixture
+def unreplayed(monkeypatch):
+    """For a test that reads a launch's arguments, or changes a setting. On a GPU, a replayed launch has addresses."""
+    monkeypatch.setattr(replay, "MOST", 0)
 
 
 @pytest.fixture

@@ -62,8 +62,7 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
 
 
 def test_the_stored_runs():
-    """None of their rows failed. They lack two of the peer's layers, most of its float16, pools of one sequence, and
-    four other rows."""
+    """None of their rows failed. They lack two of the peer's layers, pools of one sequence, and four other rows."""
     stored, on_h200 = results.load(), results.load(results.STORED_H200)
     assert "H100" in stored.card and "H200" in on_h200.card
     hopper = results.load(results.STORED_HOPPER)
@@ -75,7 +74,6 @@ def test_the_stored_runs():
     missing = set(cases.select(peer=True)) - set(rows)
     missing -= {x for x in missing if x[:2] == ("gated_delta_l2", "train") and x.contender in cases.RIVALS}
     missing -= {x for x in missing if x.contender == "portable" and x.shape in ("qwen_packed", "qwen_half")}
-    missing -= {x for x in missing if x[1:3] == ("half", "fla-core") and x.variant not in ("gated_delta", "path")}
     assert {x.entry or (x.shape, x.contender) for x in missing} == {"Mamba2", "Attention", ("decode1", "pooled")}
     assert [case for case, row in rows.items() if "failed" in row] == []
     usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
@@ -115,6 +113,12 @@ def test_later_errors_beside_the_peers(row):
     """The inputs are seeded, so errors from two runs can be compared."""
     peers = PEERS[row["variant"], row["shape"]]["errors"]
     assert [name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]] == []
+
+
+def test_no_row_in_float16_is_slower_than_the_peers():
+    stored = results.load(results.STORED_CORNERS)
+    rows = [row for row in stored.rows if (row["shape"], row["contender"]) == ("half", "fla_edu")]
+    assert len(rows) == 13 and min(stored.speed_up(row, key) for row in rows for key in ("forward_ms", "train_ms")) > 1
 
 
 def test_float16_keeps_its_digits():

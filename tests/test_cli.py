@@ -32,6 +32,12 @@ def test_check_in_several_processes_finds_what_one_does(capsys, monkeypatch):
     assert found[0] == found[1] and multiprocessing.active_children() == []
 
 
+def test_only_compiled_kernels_are_checked_in_one_dtype():
+    places = ("cuda", "triton"), ("cuda", "torch"), ("cpu", "triton")
+    found = [self_check.usual_dtypes(torch.device(device), backend) for device, backend in places]
+    assert found == [["bfloat16"], *[["bfloat16", "float16", "float32"]] * 2]
+
+
 def test_rows_that_share_kernels_take_turns():
     jobs = [self_check.Job(name, "float16") for name in ("kda", "kda_decode", "kda_l2", "gla", "conv")]
     assert [job.name for job in self_check.spread(jobs)] == ["kda", "gla", "conv", "kda_l2", "kda_decode"]

@@ -89,7 +89,7 @@ def test_headline_figures_of_hoppers_kernels(title, variant, shape):
 
 @pytest.mark.parametrize(
     ("title", "variant", "shape"),
-    [("PaTH", "path", "train"), ("PaTH", "path", "long"), ("DPLR (RWKV-7)", "dplr", "train"),
+    [("PaTH, in float16", "path", "half"), ("DPLR (RWKV-7)", "dplr", "train"),
      ("DPLR (RWKV-7)", "dplr", "long"), ("Gated DeltaNet-2", "gdn2", "train"), ("Comba", "comba", "train")],
 )
 def test_headline_figures_of_path_and_dplr(title, variant, shape):

@@ -39,7 +39,7 @@ def test_a_and_b_may_share_their_size_in_any_way(dtype):
 
 
 @pytest.mark.parametrize(("state", "upstream", "first_gate"), [(2e6, 1e-3, 0), (1e7, 1, -14), (1e-3, 1e3, 0)])
-def test_float16_tiles_have_units(state, upstream, first_gate):
+def test_float16_tiles_have_units(state, upstream, first_gate, unreplayed):
     """States far out of range, and one that is read only after a steep decay, which is itself rounded to float16."""
     x = draw(DPLR, SMALL._replace(T=35, H=1), torch.float16)
     x["S"] *= state
@@ -61,7 +61,7 @@ def test_float16_tiles_have_units(state, upstream, first_gate):
     [{}, {"q": 2**-8, "k": 2**-8, "p": 2**-8, "v": 512, "beta": 65536, "S": 1e5, "o": 2**-8}, {"v": 2**11, "o": 2**-9}],
     ids=["usual", "states and updates", "values"],
 )
-def test_comba_has_a_unit_for_each_token_in_float16(factors):
+def test_comba_has_a_unit_for_each_token_in_float16(factors, unreplayed):
     """`dbeta` comes from `dv`, which must keep its digits where `beta` is 0. The second interval has two chunks."""
     op = OPERATORS["comba"]
     x = draw(op, inputs.Shape(1, 105, 1, 72, 80), torch.float16)

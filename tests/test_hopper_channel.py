@@ -90,7 +90,7 @@ def test_channels_that_never_decay_beside_ones_that_are_reset(rule, dtype):
 
 
 @pytest.mark.parametrize(("finest", "rule"), list(enumerate(["oja", "kda", "gla"] * 2)))
-def test_a_chunk_takes_only_the_levels_that_it_needs(rule, finest):
+def test_a_chunk_takes_only_the_levels_that_it_needs(rule, finest, unreplayed):
     """One channel, whose factors reach 2 ** 58 on that level. The next chunk stays gentle."""
     op = OPERATORS[rule]
     x = draw(op, SHORT)
@@ -165,7 +165,7 @@ def test_a_huge_token_costs_the_others_no_digits(rule, large):
 
 
 @pytest.mark.parametrize(("factor", "finest"), [(1, 5), (2**-5, 5), (0, 5), (2**-9, 0)])
-def test_only_a_far_smaller_row_takes_every_level_in_float16(factor, finest):
+def test_only_a_far_smaller_row_takes_every_level_in_float16(factor, finest, unreplayed):
     x = draw(GLA, SHORT, torch.float16)
     x["k"][:, 9] *= factor
     with on_hopper() as launches:
@@ -214,10 +214,9 @@ def test_states_pass_through_whole_segments(rule, dtype):
 
 
 @pytest.mark.parametrize("offsets", [None, pytest.param((0, 150, 570), marks=pytest.mark.full)])
-def test_a_preview_tells_a_head_that_forgets_from_one_that_does_not(offsets, monkeypatch):
+def test_a_preview_tells_a_head_that_forgets_from_one_that_does_not(offsets, monkeypatch, unreplayed):
     """In the second head one channel alone remembers."""
     monkeypatch.setattr(forward, "WORTH_A_PREVIEW", 192)
-    monkeypatch.setattr(replay, "MOST", 0)
     shape = Shape(1, 576, 2, 128, 128, offsets=offsets)
     x = draw(KDA, shape)
     x["g"] *= 80

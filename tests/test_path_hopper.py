@@ -54,13 +54,23 @@ def test_several_sweeps(monkeypatch, K):
     assert [name for name, *_ in launches].count("path_hopper_keys_kernel") == 2
 
 
+@pytest.mark.parametrize(("margin", "seed"), [(7, 3), (7, 8), (10, 9)])
+def test_the_gradients_under_an_attention_sink(margin, seed):
+    """Without the online softmax, these miss by 2 to 5 percent."""
+    x = draw(PATH, ONE._replace(T=200, K=64), seed=seed)
+    x["w"][..., 0], x["q"][..., 0], x["k"][..., 0] = 0, 8, 0
+    x["k"][:, 0, :, 0] = margin
+    with on_hopper():
+        check(PATH, x | {"g": x["g"] / 16}, "triton")
+
+
 def test_float16_keeps_the_online_softmax():
     with in_teams(OURS):
         assert FORWARD not in check(PATH, draw(PATH, ONE, torch.float16), "triton")
 
 
 @pytest.mark.parametrize(("margin", "left_over"), [(60, False), (100, True)])
-def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over):
+def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over, unreplayed):
     """Only one that overflows is left over for the online softmax, and only by the chunks that see it."""
     x = draw(PATH, ONE._replace(K=64))
     x["w"][..., 0], x["q"][..., 0], x["k"][..., 0] = 0, 8, 0
@@ -97,6 +107,7 @@ def test_they_compile_and_their_products_overlap(K, programs):
     x = inputs.draw(PATH, Shape(1, 70, 2, K, K), torch.bfloat16, "cpu")
     with admitted(), compiling(90) as binaries:
         with_gradients(x)
+        PATH(x, backend="triton")
     ours = {binary.name: binary for binary in binaries if "hopper" in binary.name}
     assert ours.keys() >= OURS | {FORWARD}
     for binary in ours.values():

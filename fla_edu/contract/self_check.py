@@ -44,6 +44,11 @@ def usual_sizes(op: Usage, device: torch.device) -> tuple[int, int]:
     return (8, 16) if op.taylor else (24, 16)
 
 
+def usual_dtypes(device: torch.device, backend: str) -> list[str]:
+    """Where kernels are compiled, each dtype takes over a minute of 16 cores."""
+    return ["bfloat16"] if device.type == "cuda" and backend != "torch" else list(DTYPES)
+
+
 def _errors(op: Usage, dtype: torch.dtype, device: torch.device, backend: Any, sizes: Sizes) -> dict[str, float]:
     """On an input that is cut into segments and ends in a ragged chunk. A decode operator gets a few tokens."""
     short = device.type == "cpu"  # the interpreter is slow

@@ -86,11 +86,12 @@ def attend(
 ) -> None:
     """Merges a sweep into `saved.o` and `saved.lse`. The rows that it completes go `into` the output.
 
-    Only a backward needs those in `saved` as well, and asks to `keep` them.
+    Only a backward needs those in `saved` as well, and asks to `keep` them. It also needs the online softmax, in
+    which a row's largest weight is exact. Rounded, the weight of an attention sink puts a few percent into `dg`.
     """
     tensors, numbers = (v, call.view(into), saved, carried), (scale, sweep.start, sweep.stop, int(keep))
     left_over = None
-    if call.hopper and v.data.dtype == torch.bfloat16:
+    if call.hopper and v.data.dtype == torch.bfloat16 and not keep:
         from fla_edu.ops.path.hopper.attention import attend_without_maximum
 
         left_over = attend_without_maximum(call, call.hopper, *tensors, numbers)

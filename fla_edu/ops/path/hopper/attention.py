@@ -1,4 +1,4 @@
-"""`path_attention_kernel` without the online softmax, for bfloat16.
+"""`path_attention_kernel` without the online softmax, for bfloat16 calls that need no gradient.
 
 A running maximum only keeps the weights within range, and bfloat16 has the range of float32. So the `lse` of the keys
 met so far serves for a whole sweep. It is never too high, as the final one is higher. If it proves so low that a sum
