@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import linecache
 import re
+import runpy
 import threading
 
 import offline
@@ -105,6 +107,28 @@ def test_a_stray_access_raises_and_the_next_launch_works(device, how, verb, name
         assert all(part in line for part, line in zip(lines, rest, strict=True))
     touch[(2, 2)](x, y := torch.zeros_like(x), 0, how)
     assert torch.equal(y, x)  # added once
+
+
+MOVING = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def moving(x):
+    tl.store(x + 4, 1.0)
+"""
+
+
+@probed
+def test_a_cached_kernel_whose_file_has_gone_still_shows_its_line(device, tmp_path, monkeypatch):
+    """As after the restart of a notebook."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    for path in tmp_path / "before.py", tmp_path / "after.py":
+        path.write_text(MOVING)
+        with guarding(diagnosis.stray), pytest.raises(IndexError, match=r"line 7: tl.store\(x \+ 4"):
+            runpy.run_path(str(path))["moving"][1,](torch.zeros(4, device=device))
+        path.unlink()
+        linecache.clearcache()
 
 
 @everywhere

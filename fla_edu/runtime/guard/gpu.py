@@ -5,6 +5,7 @@ the tensors' values only where the probe says so. A launch that repeats these go
 with no synchronisation, so it can be timed or captured in a graph.
 """
 
+import linecache
 import re
 import tempfile
 import warnings
@@ -70,6 +71,14 @@ def compile_probe(binary: Any) -> Compiled | None:
     # The launcher knows the IR's `f64` only as `fp64`.
     compiled.src.signature = {n: re.sub(r"^f(?=\d)", "fp", kind) for n, kind in compiled.src.signature.items()}
     return Compiled(rewritten, compiled)
+
+
+def _afresh(binary: Any) -> Any:
+    """Triton's cache keeps the file in which a kernel first stood, and a restart gives a notebook's cell another."""
+    options = {"num_warps": binary.metadata.num_warps, "num_stages": binary.metadata.num_stages}
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        return triton.compile(binary.src, binary.metadata.target, options | {"enable_fp_fusion": True})
 
 
 def _described(value: Any) -> Any:
@@ -187,6 +196,11 @@ class Checks:
             signature = binary.src.signature
             flat = [(name, x) for name in kernel.arg_names for x in _flat(arguments[name], signature[name])]
             if stray := _stray(kernel.fn.__name__, compiled, grid, flat):
+                files = [file for file, _ in stray.places]
+                moved = kernel.fn.__code__.co_filename not in files or not all(map(linecache.getlines, files))
+                if moved and (compiled := compile_probe(_afresh(binary))):
+                    self.probes[binary.hash] = compiled
+                    return _stray(kernel.fn.__name__, compiled, grid, flat)
                 return stray
             if len(self.passed) >= MOST:
                 self.passed.clear()
