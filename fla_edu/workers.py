@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+PROCESS_BYTES = 4 * 2**30  # memory to allow for each process that compiles and runs kernels
+
 
 class Failure(NamedTuple):
     reason: str

@@ -71,7 +71,10 @@ def the_rows_own_kernels(request):
 
 @pytest.fixture
 def unreplayed(monkeypatch):
-    """For a test that reads a launch's arguments, or changes a setting. On a GPU, a replayed launch has addresses."""
+    """For a test that watches launches, or changes a setting.
+
+    A replay leaves out the launches that only compile, and on a GPU has addresses for arguments.
+    """
     monkeypatch.setattr(replay, "MOST", 0)
 
 

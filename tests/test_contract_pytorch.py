@@ -23,7 +23,6 @@ from torch.utils.checkpoint import checkpoint
 
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
-from fla_edu.runtime import replay
 
 
 @pytest.fixture(autouse=True)
@@ -155,9 +154,8 @@ def test_a_gpu_that_is_not_the_current_one(op):
 @names_binaries
 @operators(has_own_kernels)
 @pytest.mark.parametrize("packed", [False, True])
-def test_new_sizes_compile_nothing(op, packed, monkeypatch):
+def test_new_sizes_compile_nothing(op, packed, unreplayed):
     """On an H100 that need not be there. The head size 24 makes strides that are multiples of 16 for some T only."""
-    monkeypatch.setattr(replay, "MOST", 0)  # a replay would leave out the launches that only compile
 
     def binaries(B, T):
         B, offsets = (1, (*range(B), T)) if packed and op.packs else (B, None)

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from fla_edu import cli
 from fla_edu.contract import compare, fused
 from fla_edu.ops.fused import conv_kernels, conv_step_kernel, norm_gate_kernels
-from fla_edu.runtime import replay
 
 RUNS = {
     "conv": functools.partial(fused.convolved, activation="silu"),
@@ -124,9 +123,8 @@ def test_the_command_checks_them(capsys):
 
 @pytest.mark.full
 @functions
-def test_new_sizes_compile_nothing(name, monkeypatch):
+def test_new_sizes_compile_nothing(name, unreplayed):
     """On an H100 that need not be there. 24 channels make strides that are multiples of 16 for some T only."""
-    monkeypatch.setattr(replay, "MOST", 0)  # a replay would leave out the launches that only compile
     run = functools.partial(RUNS[name], backend="triton")
 
     def binaries(B, T):

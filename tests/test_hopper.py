@@ -37,7 +37,7 @@ from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.delta.hopper import backward, forward, gradients, mover, solver
 from fla_edu.ops.engine.hopper import machine
-from fla_edu.runtime import hardware, occupancy, replay
+from fla_edu.runtime import hardware, occupancy
 from fla_edu.runtime.gluon import gl, mbarrier, tma_load
 from fla_edu.runtime.interpreter import interpreting, teams
 
@@ -251,8 +251,7 @@ def test_the_model_finds_a_copy_that_nobody_waits_for():
 
 @names_binaries
 @pytest.mark.parametrize("packed", [False, True])
-def test_new_sizes_compile_nothing(packed, monkeypatch):
-    monkeypatch.setattr(replay, "MOST", 0)  # a replay would leave out the launches that only compile
+def test_new_sizes_compile_nothing(packed, unreplayed):
 
     def binaries(B, T):
         shape = Shape(1, T, 1, 64, 64, offsets=(*range(B), T)) if packed else Shape(B, T, 1, 64, 64)

@@ -32,7 +32,7 @@ from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops.channel.hopper import backward, forward, gradients, pairs, previews
 from fla_edu.ops.channel.hopper.kept import KeptChunks
-from fla_edu.runtime import hardware, replay
+from fla_edu.runtime import hardware
 from fla_edu.runtime.interpreter import teams
 
 GLA, KDA, RAW = map(OPERATORS.get, ("gla", "kda", "kda_raw"))
@@ -298,8 +298,7 @@ def test_the_interpreter_finds_what_is_left_out(module, left_out, found):
 
 
 @names_binaries
-def test_new_sizes_compile_nothing(monkeypatch):
-    monkeypatch.setattr(replay, "MOST", 0)  # a replay would leave out the launches that only compile
+def test_new_sizes_compile_nothing(unreplayed):
 
     def binaries(B, T):
         with admitted(), needed(90) as names:

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from fla_edu import files, stopping
 from fla_edu.bench.cases import HALF, VARIANTS, Case, shape_of
+from fla_edu.workers import PROCESS_BYTES
 
-PROCESS_BYTES = 4 * 2**30  # GPU memory to allow for each compiling process
 PROGRAM = """
 import json, sys
 from fla_edu.bench import cases, measure

@@ -16,7 +16,6 @@ from fla_edu.runtime import hardware
 from fla_edu.runtime.backend import without_tf32
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-PROCESS_BYTES = 4 * 2**30  # to allow for each, on the GPU and on the host
 Sizes = tuple[int, int] | None  # K and V, or None for each operator's usual ones
 LIMITS = {name: op.limits for name, op in OPERATORS.items()} | dict.fromkeys(fused.CHECKS, fused.LIMITS)  # of each row
 
@@ -91,7 +90,7 @@ def processes(jobs: int, device: torch.device, backend: str) -> int:
     if device.type != "cuda" or backend == "torch":
         return 1
     memory = min(torch.cuda.mem_get_info(device)[0], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return max(1, min(len(os.sched_getaffinity(0)), memory // PROCESS_BYTES, jobs // 3))
+    return max(1, min(len(os.sched_getaffinity(0)), memory // workers.PROCESS_BYTES, jobs // 3))
 
 
 def spread(jobs: Sequence[Job]) -> list[Job]:

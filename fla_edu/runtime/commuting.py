@@ -3,8 +3,8 @@
 A lesson mixes both on the same tensors, so those stay on the CPU, where the package's kernels are interpreted. Each
 launch of the reader's takes its tensors to the GPU and back. One that does not compile for it, or fit it, stays behind.
 
-Private API: this stands in for `JITFunction.run`, and loads a binary to see whether it fits. It is tested with Triton
-3.6 and 3.9, and nothing here is active outside `commuting`. It can go when hosted notebooks have supported GPUs.
+Private API: this stands in for `JITFunction.run`, and loads a binary to see whether it fits. It has run with Triton
+3.6, and nothing here is active outside `commuting`. It can go when hosted notebooks have supported GPUs.
 """
 
 import contextlib
@@ -58,17 +58,16 @@ def commuting(device: str = "cuda") -> Iterator[None]:
     refused: set[Any] = set()  # Triton would compile those again at every launch
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if readers.owns(kernel) and not kernel.is_gluon():
+        kinds = kernel, repr(tree_map_only(Tensor, lambda x: x.dtype, (args, kwargs)))
+        if readers.owns(kernel) and not kernel.is_gluon() and kinds not in refused:
             copies = Copies(device)
             moved, named = tree_map_only(Tensor, copies.of, (args, kwargs))
-            kinds = kernel, repr(tree_map_only(Tensor, lambda x: x.dtype, (args, kwargs)))
             whole = all(x.device.type == device for x in tensors_in((*moved, *named.values())))  # a descriptor is not
-            if whole and kinds not in refused:
-                if _loads(lambda: compiled(kernel, *moved, grid=grid, warmup=True, **named)):
-                    binary = compiled(kernel, *moved, grid=grid, warmup=warmup, **named)
-                    copies.bring_back()
-                    return binary
-                refused.add(kinds)
+            if whole and _loads(lambda: compiled(kernel, *moved, grid=grid, warmup=True, **named)):
+                binary = compiled(kernel, *moved, grid=grid, warmup=warmup, **named)
+                copies.bring_back()
+                return binary
+            refused.add(kinds)
         return interpreted(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with interpreting():
