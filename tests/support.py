@@ -167,6 +167,35 @@ def check_beside_a_huge_token(op, large, shape=SMALL):
     assert_close(*({name: y[name][:, 1:-1] for name in names} for y in (got, want)), TOLERANCE[torch.float16])
 
 
+PAIRS = "qk", "vo"  # whose channels meet in a dot product
+
+
+def check_with_uneven_channels(op, pair, shape=SMALL):
+    """In float16: every other channel of one tensor is 4,096 times larger, and the rest as much smaller.
+
+    Its partner has the opposite sizes, so their products are the usual ones. Each result is held to its own size.
+    """
+    x = draw(op, shape._replace(T=100), torch.float16, state=False)
+    x["o"] = compare.weights_for({"o": x["v"]})["o"]
+    sizes = 4096.0 ** (-1) ** torch.arange(x[pair[0]].shape[3], device=x["v"].device)
+    readers, writers = {"qk": (("q", "a", "p"), ("k", "b")), "vo": (("v",), ("o",))}[pair]
+    factors = dict.fromkeys(readers, sizes) | dict.fromkeys(writers, 1 / sizes)
+    if pair == ("vo" if op.mirrored else "qk") and not {"a", "p"} & x.keys():  # a key that also reads
+        factors |= dict.fromkeys(("beta", "b"), 4096.0**-2)
+    x = {name: (t * factors.get(name, 1)).to(t.dtype) for name, t in x.items()}
+    weights = {"o": x.pop("o")}
+    with running_on("triton"):
+        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
+    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
+    errors = {
+        name: ((got[name] - y).norm() - (y.to(got[name].dtype) - y).norm()) / y.norm()
+        for name, y in want.items()
+        if y.to(got[name].dtype).isfinite().all()
+    }
+    assert len(errors) >= 2
+    assert_within(errors, TOLERANCE[torch.float16] / 2)
+
+
 def assert_within(errors, tolerance):
     assert errors
     assert {name: f"{error:.1e}" for name, error in errors.items() if not error <= tolerance} == {}

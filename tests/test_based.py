@@ -149,7 +149,7 @@ def assert_float16s_digits(x, do=1.0, op=BASED, rows=slice(None), **options):
     weights = {"o": draw(op, SMALL._replace(T=x["v"].shape[1], H=1), torch.float16, seed=1)["v"] * do}
     with running_on("triton") as launches:
         got = compare.with_gradients(lambda x: op(x, backend="triton", **options), x, weights)
-    assert "lengths_kernel" in {name for name, *_ in launches}
+    assert "bounds_kernel" in {name for name, *_ in launches}
     exact = {name: t.double() for name, t in x.items()}
     for name, want in compare.with_gradients(lambda x: compare.expected(op, x, **options), exact, weights).items():
         own = rows if want.shape[:2] == x["v"].shape[:2] else slice(None)
@@ -175,6 +175,18 @@ def test_float16_keeps_its_digits_before_a_far_longer_token(name, short_segments
     x = draw(BASED, SMALL._replace(T=100, H=1), torch.float16)
     x[name][:, 90] *= 1000
     assert_float16s_digits(x, rows=slice(90))
+
+
+@pytest.mark.parametrize("op", [BASED, OPERATORS["based_parallel"]], ids=lambda op: op.name)
+def test_float16_keeps_its_digits_beside_weights_beyond_its_range(op, short_segments):
+    """That key's weights are about 2^36 times the others, so the forward runs its interval twice."""
+    x = draw(op, SMALL._replace(T=100, H=1), torch.float16, state=False)
+    x["q"], x["k"] = x["q"] * 16, x["k"] / 16
+    x["k"][:, 90] = x["k"][:, 90] / x["k"][:, 90].abs().max() * 2**15
+    with running_on("triton"):
+        got = op(x, backend="triton")["o"]
+    want = compare.expected(op, compare.leaves(x, torch.float64))["o"]
+    assert max(compare.error(got[:, rows], want[:, rows]) for rows in (slice(90), slice(90, None))) < 1e-3
 
 
 @pytest.mark.parametrize("op", [BASED, OPERATORS["based_sums"]], ids=lambda op: op.name)

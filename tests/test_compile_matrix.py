@@ -103,13 +103,13 @@ def test_every_kernel_with_its_largest_tiles(architecture, dtype):
     slow = [name.replace("_l2", "_raw") if (architecture, dtype) == RAW else name for name in SLOW_TO_COMPILE]
     binaries = compile_and_check(architecture, NAMES + slow, shape, dtype, fused=True)
     in_16_bits = {name for name in all_kernels() if name.startswith(("quotient_", "shift_"))}
-    absent = {"lengths_kernel"} | (in_16_bits if dtype == torch.float32 else set())
+    absent = {"bounds_kernel"} | (in_16_bits if dtype == torch.float32 else set())
     assert {binary.name for binary in binaries} == all_kernels() - absent
 
 
 def test_the_kernel_that_only_float16_has():
     binaries = compile_and_check(86, ["based"], inputs.Shape(1, 70, 1, 16, 64), torch.float16)
-    assert "lengths_kernel" in {binary.name for binary in binaries}
+    assert "bounds_kernel" in {binary.name for binary in binaries}
 
 
 @pytest.mark.parametrize(("architecture", "K", "V"), [(86, 128, 128), (90, 7, 33)])

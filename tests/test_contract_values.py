@@ -8,11 +8,13 @@ from support import (
     DEVICE,
     LARGE,
     ON_HOPPER,
+    PAIRS,
     SMALL,
     assert_close,
     backends,
     check,
     check_beside_a_huge_token,
+    check_with_uneven_channels,
     draw,
     dtypes,
     fit,
@@ -263,6 +265,19 @@ def can_overshadow(op):
 @pytest.mark.parametrize("large", LARGE)
 def test_a_huge_token_costs_the_others_no_digits(op, large):
     check_beside_a_huge_token(op, large)
+
+
+@operators(lambda op: can_overshadow(op) and not any("l2norm" in name for name in op.fixed))
+@pytest.mark.parametrize("pair", PAIRS)
+def test_channels_of_very_different_sizes(op, pair, short_segments):
+    """Under an L2 norm the products would not be the usual ones, but too small for a float16 result."""
+    check_with_uneven_channels(op, pair)
+
+
+@operators(lambda op: op.reflects and not op.decodes)
+def test_value_channels_of_very_different_sizes_in_path(op):
+    """Its factors mix the channels of `q` and `k`, so only `v` and `do` can have opposite sizes."""
+    check_with_uneven_channels(op, "vo")
 
 
 @operators(lambda op: op.extras and not op.decodes and op.stateful and op.variant.transition in ("scalar", "diagonal"))

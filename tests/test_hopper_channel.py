@@ -12,12 +12,14 @@ from support import (
     BY_CHANNEL,
     DEVICE,
     LARGE,
+    PAIRS,
     admitted,
     assert_close,
     assert_same,
     assert_within,
     check,
     check_beside_a_huge_token,
+    check_with_uneven_channels,
     draw,
     everything,
     in_teams,
@@ -164,10 +166,18 @@ def test_a_huge_token_costs_the_others_no_digits(rule, large):
         check_beside_a_huge_token(OPERATORS[rule], large, SHORT)
 
 
+@pytest.mark.parametrize("rule", ["gla", "kda", "oja"])
+@pytest.mark.parametrize("pair", PAIRS)
+def test_channels_of_very_different_sizes(rule, pair):
+    with on_hopper():
+        check_with_uneven_channels(OPERATORS[rule], pair, SHORT)
+
+
+@pytest.mark.parametrize("part", [(9, slice(None)), (slice(64), 9)], ids=["row", "channel"])
 @pytest.mark.parametrize(("factor", "finest"), [(1, 5), (2**-5, 5), (0, 5), (2**-9, 0)])
-def test_only_a_far_smaller_row_takes_every_level_in_float16(factor, finest, unreplayed):
+def test_only_a_far_smaller_part_takes_every_level_in_float16(part, factor, finest, unreplayed):
     x = draw(GLA, SHORT, torch.float16)
-    x["k"][:, 9] *= factor
+    x["k"][:, part[0], :, part[1]] *= factor
     with on_hopper() as launches:
         check(GLA, x, "triton")
     assert levels_taken(launches) == [finest, 5]

@@ -101,10 +101,12 @@ class Subject(NamedTuple):
     peer_needs: tuple[str, ...] = ()  # distributions besides fla-core, without which it is left out
     needs: tuple[str, ...] = ()  # those without which every contender is
     rivals: tuple[str, ...] = ()  # of `RIVALS`
+    portable: tuple[str, ...] = ()  # where `backend="portable"` is timed too, as Hopper has other kernels
 
 
 _OF_DELTA, _OF_KDA = ("flash-qla", "flashinfer-python"), ("nvidia-cudnn-frontend",)
 SHORT = "small", "narrow"
+_LARGE = "train", "long"
 _BASED: dict[str, Any] = {"sizes": (16, 64), "peer_packs": False}
 PEER_LAYERS = "flash-linear-attention"
 
@@ -147,18 +149,26 @@ VARIANTS = {
     "retention_parallel": Subject((*MAIN, *RACE), ("parallel_retention",)),
     "based_decode": Subject(DECODE, (), **_BASED),
     "based_parallel": Subject((*MAIN, "wide", *RACE), ("parallel_based",), **_BASED),
-    "delta": Subject((*MAIN, "half", *ALIKE), ("chunk_delta_rule",)),
-    "gated_delta": Subject((*MAIN, "half", *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
-    "gated_delta_l2": Subject(("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_OF_DELTA),
-    "gla": Subject((*MAIN, "half", *STEEP), ("chunk_gla",)),
-    "kda": Subject((*MAIN, "half", *STEEP, *BOUNDED, *ALIKE), ("chunk_kda",), rivals=_OF_KDA),
+    "delta": Subject((*MAIN, "half", *ALIKE), ("chunk_delta_rule",), portable=_LARGE),
+    "gated_delta": Subject(
+        (*MAIN, "half", *DELTA, *ALIKE), ("chunk_gated_delta_rule",), rivals=_OF_DELTA, portable=_LARGE
+    ),
+    "gated_delta_l2": Subject(
+        ("train", *QWEN), ("chunk_gated_delta_rule",), rivals=_OF_DELTA, portable=("train", "qwen")
+    ),
+    "gla": Subject((*MAIN, "half", *STEEP), ("chunk_gla",), portable=(*_LARGE, *STEEP)),
+    "kda": Subject(
+        (*MAIN, "half", *STEEP, *BOUNDED, *ALIKE), ("chunk_kda",), rivals=_OF_KDA,
+        portable=(*_LARGE, "bounded", "steep"),
+    ),
     "kda_l2": Subject(("train", "kimi"), ("chunk_kda",)),
-    "oja": Subject((*MAIN, "half", *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",)),
+    "oja": Subject((*MAIN, "half", *STEEP, *ALIKE), ("gated_oja_rule.chunk_gated_oja_rule",), portable=_LARGE),
     "dplr": Subject(("train", "long", "half"), ("generalized_delta_rule.chunk_dplr_delta_rule",)),
     "gdn2": Subject(("train", "half"), ("gdn2.chunk_gdn2",)),
     "comba": Subject(("train", "half"), ("chunk_comba",)),
     "path": Subject(
-        (*MAIN, "half", "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True
+        (*MAIN, "half", "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True,
+        portable=_LARGE,
     ),
     "delta_decode": Subject(DECODE, ("fused_recurrent_delta_rule",)),
     "gated_delta_decode": Subject(DECODE, ("fused_recurrent_gated_delta_rule",)),
@@ -221,7 +231,7 @@ def select(variants: Sequence[str] = (), shapes: Sequence[str] = (), peer: bool 
                 cases += [Case(name, shape, "fla-core", entry) for entry in entries if entry]
             cases += [Case(name, shape, rival) for rival in variant.rivals if peer and shape in RIVALS[rival].shapes]
             others = {
-                "portable": shape in QWEN or (name == "gated_delta" and shape in ("train", "long")),
+                "portable": shape in variant.portable,
                 "softmax": variant.softmax and shape not in ("packed", "half", *ILL_CONDITIONED),
                 "torch": (name, shape) == ("retention", "train"),  # our PyTorch back end
                 "unsplit": (name, shape) == ("retention", "long"),  # our scan, never cut

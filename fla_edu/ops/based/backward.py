@@ -20,14 +20,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.based import units
+from fla_edu.ops.based.bounds import DS, WEIGHT, Bounds, interval_index, load_pairs, measure, note_pairs
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.based.features import add_gradient, factors, load_with_one
 from fla_edu.ops.based.forward import EPSILON
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
 from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states, load_quotient
-from fla_edu.ops.based.units import inverse, narrow_product
+from fla_edu.ops.based.units import OF_S, OF_Z, SMALLEST, inverse, narrow_product
 from fla_edu.ops.common.pieces import VARYING, Piece, locate
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Upstream
@@ -67,7 +69,7 @@ def look_back(
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def dq_kernel(
     q: View, k: View, v: View, do: View, dq: View, centred: View, reciprocals: tl.tensor, quotient: tl.tensor,
-    states: StoredStates, bounds: tl.tensor, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
+    states: StoredStates, bounds: Bounds, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, slots: tl.tensor, H: tl.tensor, plan: BasedPlan,
 ) -> None:
     """`dq_i = sum of ds_ij k_j + features_backward(q_i, reciprocal_i (S do_i - z delta_i))`.
@@ -105,14 +107,11 @@ def dq_kernel(
             factor = reciprocal * tl.where(alone, EPSILON * reciprocal, 1.0)
 
         unit, state_unit, steepest = ones, ones, ones  # the units are as in the forward
-        if bounds is not None:
-            own_bounds = units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
-            length, do_sum = units.absolute_sums(q_tile), units.absolute_sums(do_tile)
-            dweight_bound = do_sum * units.load_bound(own_bounds, units.VALUE) + tl.abs(delta)
-            s = tl.abs(scale) * length * units.load_bound(own_bounds, units.KEY)
-            unit = units.unit_for(dweight_bound * (1 + s))
-            bound = units.gradient_bound(states, index, has_state, length, do_sum, tl.abs(centred_delta))
-            state_unit = units.next_unit(unit, bound)
+        if bounds.k is not None:
+            largest_v = tl.load(bounds.v + index * plan.BV + values)
+            dweight_bound = units.absolute_sums(do_tile, largest_v) + tl.abs(delta)
+            s = tl.abs(scale) * units.absolute_sums(q_tile, tl.load(bounds.k + index * plan.BX + keys))
+            unit = unit_for(dweight_bound * (1 + s), SMALLEST)
 
         # 1. Attend inside the interval: the tiles on the diagonal, and then those before them.
         for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
@@ -126,9 +125,13 @@ def dq_kernel(
             dq_tile, steepest = look_back(
                 q_tile, do_tile, delta, k_head, v_head, rows, None, dq_tile, steepest, scale, unit, plan
             )
+        if bounds.k is not None:
+            note_pairs(bounds, index, (steepest * steepest + 1) * reciprocal, dweight_bound * steepest * factor)
+            of_S = units.reach(q_one, states, index, has_state, OF_S, plan)
+            of_z = units.reach(q_one, states, index, has_state, OF_Z, plan)
+            do_sum = units.absolute_sums(do_tile, tl.full((plan.BV,), 1.0, tl.float32))
+            state_unit = units.next_unit(unit, units.gradient_bound(do_sum, centred_delta, of_S, of_z))
         dq_tile *= (scale * unit * inverse(state_unit))[:, None]
-        if bounds is not None:
-            units.note_queries(own_bounds, length, reciprocal, steepest, dweight_bound * steepest * factor)
 
         # 2. Read S.
         for start in range(0, tl.where(has_state, plan.F, 0), plan.FEATURES):
@@ -147,7 +150,7 @@ def dq_kernel(
 
 
 def query_gradient(
-    call: BasedCall, *, q: View, k: View, v: View, do: View, saved: Saved, states: StoredStates, bounds: Tensor | None,
+    call: BasedCall, *, q: View, k: View, v: View, do: View, saved: Saved, states: StoredStates, bounds: Bounds,
     initial: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     dq = call.output(call.K)
@@ -204,7 +207,7 @@ def look_ahead(
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def dkv_kernel(
     q: View, k: View, v: View, do: View, dk: View, dv: View, quotient: tl.tensor, dstates: StoredStates,
-    bounds: tl.tensor, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    bounds: Bounds, initial: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
     segments: tl.tensor, slots: tl.tensor, H: tl.tensor, plan: BasedPlan, DFINAL: tl.constexpr,
 ) -> None:
     """`dk_j = sum of ds_ij q_i + features_backward(k_j, dS v_j + dz)`, and
@@ -225,17 +228,13 @@ def dkv_kernel(
         k_one = load_with_one(head_of(k, piece.batch, head), own, plan)  # [ROWS, BX]
         v_tile = load_rows(head_of(v, piece.batch, head), own, values, plan.V)  # [ROWS, BV]
         dk_tile, dv_tile = tl.zeros((plan.ROWS, plan.BK), tl.float32), tl.zeros((plan.ROWS, plan.BV), tl.float32)
-        one = tl.full((), 1.0, tl.float32)
+        one, ones = tl.full((), 1.0, tl.float32), tl.full((plan.ROWS,), 1.0, tl.float32)
         weight_unit, ds_unit = one, one  # of the terms of dv and of dk, in step 1
-        dv_unit, dk_unit = one, one  # and in step 2
-        if bounds is not None:
-            own_bounds = units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
-            weight_unit = units.unit_for(units.load_bound(own_bounds, units.WEIGHT))
-            ds_unit = units.unit_for(units.load_bound(own_bounds, units.DS))
-            length, v_length = units.load_bound(own_bounds, units.KEY), units.load_bound(own_bounds, units.VALUE)
-            dv_unit = units.next_unit(weight_unit, units.reading_bound(dstates, index, has_state, length))
-            bound = units.gradient_bound(dstates, index, has_state, length, v_length * plan.V**0.5, 1.0)
-            dk_unit = units.next_unit(ds_unit, bound)
+        dv_unit, dk_unit = ones, ones  # and of each key's in step 2
+        if bounds.k is not None:
+            interval = interval_index(piece, head, cu_seqlens, T, N, H, plan)
+            weight_unit = unit_for(load_pairs(bounds, interval, WEIGHT), SMALLEST)
+            ds_unit = unit_for(load_pairs(bounds, interval, DS), SMALLEST)
         readers = Readers(
             q=head_of(q, piece.batch, head), do=head_of(do, piece.batch, head),
             first_token=(piece.batch.to(tl.int64) * H + head) * T, weight_unit=weight_unit, ds_unit=ds_unit,
@@ -254,8 +253,14 @@ def dkv_kernel(
             dk_tile, dv_tile = look_ahead(
                 k_tile, v_tile, readers, quotient, rows, None, None, dk_tile, dv_tile, scale, plan
             )
-        dk_tile *= scale * ds_unit * inverse(dk_unit)  # with the factors that `look_ahead` left out
-        dv_tile *= 0.5 * weight_unit * inverse(dv_unit)
+        if bounds.k is not None:
+            of_S = units.reach(k_one, dstates, index, has_state, OF_S, plan)
+            of_z = units.reach(k_one, dstates, index, has_state, OF_Z, plan)
+            dv_unit = units.next_unit(weight_unit, units.reading_bound(k_one, of_S))
+            v_sum = tl.sum(tl.load(bounds.v + interval * plan.BV + values))
+            dk_unit = units.next_unit(ds_unit, units.gradient_bound(v_sum, one, of_S, of_z))
+        dk_tile *= (scale * ds_unit * inverse(dk_unit))[:, None]  # with the factors that `look_ahead` left out
+        dv_tile *= (0.5 * weight_unit * inverse(dv_unit))[:, None]
 
         # 2. Read dS.
         for start in range(0, tl.where(has_state, plan.F, 0), plan.FEATURES):
@@ -264,16 +269,17 @@ def dkv_kernel(
             row_units = units.load_row_units(dstates, index, f, plan)
             left, right = factors(k_one, dstates.picks, f, plan)
             dwrites = tl.dot(v_tile, tl.trans(dS), input_precision=plan.PRECISION) * row_units + dz[None, :]
-            dv_tile = narrow_product(left * right * (row_units * inverse(dv_unit)), dS, dv_tile, plan.PRECISION)
-            dk_tile = add_gradient(dk_tile, dwrites * inverse(dk_unit), left, right, dstates.picks, f, plan)
+            in_units = row_units * inverse(dv_unit)[:, None]
+            dv_tile = narrow_product(left * right * in_units, dS, dv_tile, plan.PRECISION)
+            dk_tile = add_gradient(dk_tile, dwrites * inverse(dk_unit)[:, None], left, right, dstates.picks, f, plan)
 
-        store_rows(head_of(dk, piece.batch, head), own, keys, plan.K, dk_tile * dk_unit)
-        store_rows(head_of(dv, piece.batch, head), own, values, plan.V, dv_tile * dv_unit)
+        store_rows(head_of(dk, piece.batch, head), own, keys, plan.K, dk_tile * dk_unit[:, None])
+        store_rows(head_of(dv, piece.batch, head), own, values, plan.V, dv_tile * dv_unit[:, None])
 
 
 def key_and_value_gradients(
     call: BasedCall, *, q: View, k: View, v: View, do: View, quotient: Tensor | None, dstates: StoredStates,
-    bounds: Tensor | None, initial: Tensor | None, has_dfinal: bool,
+    bounds: Bounds, initial: Tensor | None, has_dfinal: bool,
 ) -> tuple[Tensor, Tensor]:
     dk, dv = call.output(call.K), call.output(call.V)
     tiles = call.settings.dkv
@@ -292,7 +298,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     initial, dfinal = contiguous(x.initial), contiguous(upstream.dfinal)
     q, k, v, do = call.view(x.q), call.view(x.k), call.view(x.v), call.view(upstream.do)
 
-    bounds = units.measure(call, k, v)
+    bounds = measure(call, q=q, k=k, v=v, reciprocals=saved.reciprocals)
     states, _ = find_states(call, k, v, bounds=bounds, initial=initial, want_final=False, centred=options.use_norm)
     dq, quotient = query_gradient(
         call, q=q, k=k, v=v, do=do, saved=saved, states=states, bounds=bounds, initial=initial

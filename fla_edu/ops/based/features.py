@@ -30,6 +30,13 @@ def coefficient(f: tl.tensor, scale: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def columns_of(f: tl.tensor, plan: BasedPlan) -> tuple[tl.tensor, tl.tensor]:
+    """The two factors of `pair`, as columns of `(x, 1)`."""
+    left, right = pair(f, plan.K)
+    return tl.where(left < 0, plan.K, left), tl.where(right < 0, plan.K, right)
+
+
+@triton.jit
 def one_hot(index: tl.tensor, WIDTH: tl.constexpr, plan: BasedPlan) -> tl.tensor:
     """Rows that select `index` from `(x, 1)`."""
     return tl.where(tl.where(index < 0, plan.K, index)[:, None] == tl.arange(0, WIDTH)[None, :], 1.0, 0.0)

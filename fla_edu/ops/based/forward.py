@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.based import naive, units
+from fla_edu.ops.based.bounds import measure
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.based.features import factors, load_with_one
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
@@ -22,6 +23,7 @@ from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states
 from fla_edu.ops.based.units import inverse, narrow_product
 from fla_edu.ops.common.pieces import VARYING, locate
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
@@ -46,11 +48,33 @@ def add_keys(
     return narrow_product(weights, v_tile, numerator, plan.PRECISION), denominator + tl.sum(weights, 1)
 
 
+@triton.jit
+def attend_inside(
+    q_tile: tl.tensor, k_head: Head, v_head: Head, own: Rows, first: tl.tensor, scale: tl.tensor, unit: tl.tensor,
+    plan: BasedPlan, STAGES: tl.constexpr = None,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both sums in their `unit`, for the `own` queries, over the keys from the `first` of their interval on.
+
+    The tiles on the diagonal have a loop of their own, as the compiler would turn a branch around their mask into work
+    for every tile.
+    """
+    j = tl.arange(0, plan.TOKENS)
+    numerator, inside = tl.zeros((plan.ROWS, plan.BV), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
+    for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
+        rows = Rows(start=own.start + offset, t=j, size=own.size - offset)
+        causal = own.t[:, None] >= offset + j[None, :]
+        numerator, inside = add_keys(q_tile, k_head, v_head, rows, causal, numerator, inside, scale, unit, plan)
+    for start in tl.range(first, own.start, plan.TOKENS, num_stages=STAGES):
+        rows = Rows(start=start, t=j, size=own.start - start)
+        numerator, inside = add_keys(q_tile, k_head, v_head, rows, None, numerator, inside, scale, unit, plan)
+    return numerator, inside
+
+
 @triton.jit(do_not_specialize=[*VARYING, "slots"])
 def output_kernel(
-    q: View, k: View, v: View, o: View, centred: View, reciprocals: tl.tensor, states: StoredStates, bounds: tl.tensor,
-    scale: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, slots: tl.tensor,
-    H: tl.tensor, plan: BasedPlan, INITIAL: tl.constexpr,
+    q: View, k: View, v: View, o: View, centred: View, reciprocals: tl.tensor, states: StoredStates, scale: tl.tensor,
+    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, slots: tl.tensor, H: tl.tensor,
+    plan: BasedPlan, INITIAL: tl.constexpr,
 ) -> None:
     """`o_i = (sum of weight_ij v_j + S^T reads_i) / (sum of weight_ij + z . reads_i + EPSILON)`.
 
@@ -61,8 +85,7 @@ def output_kernel(
     head, slot = peel(tl.program_id(0), H)
     piece = locate(slots - 1 - slot, cu_seqlens, T, N, segments, plan.ROWS)  # the longest loops first
     if piece.exists & (piece.start < piece.end):
-        i, j = tl.arange(0, plan.ROWS), tl.arange(0, plan.TOKENS)
-        keys, values = tl.arange(0, plan.BK), tl.arange(0, plan.BV)
+        i, keys, values = tl.arange(0, plan.ROWS), tl.arange(0, plan.BK), tl.arange(0, plan.BV)
         own = Rows(start=piece.start, t=i, size=piece.end - piece.start)
         k_head, v_head = head_of(k, piece.batch, head), head_of(v, piece.batch, head)
         first, opens, number = interval_edge(piece, cu_seqlens, T, N, plan.INTERVAL, False)
@@ -70,32 +93,25 @@ def output_kernel(
         has_state = ~opens | INITIAL
         q_tile = load_rows(head_of(q, piece.batch, head), own, keys, plan.K)  # [ROWS, BK]
         q_one = load_with_one(head_of(q, piece.batch, head), own, plan)  # [ROWS, BX]
-        numerator = tl.zeros((plan.ROWS, plan.BV), tl.float32)
-        inside = tl.zeros((plan.ROWS,), tl.float32)  # the sum of the weights in this interval
-        outside = tl.zeros((plan.ROWS,), tl.float32)  # and of those before it
         ones = tl.full((plan.ROWS,), 1.0, tl.float32)
         unit, state_unit = ones, ones  # of each query's terms, in steps 1 and 2
-        if bounds is not None:
-            length = units.lengths(q_tile)
-            longest_key = units.load_bound(units.bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan), units.KEY)
-            s = tl.abs(scale) * length * longest_key
-            unit = units.unit_for(1 + s + s * s / 2)
-            state_unit = units.next_unit(unit, units.reading_bound(states, index, has_state, length))
+        if states.units is not None:
+            unit *= units.WEIGHTS_UNIT
 
-        # 1. Attend inside the interval. The tiles on the diagonal have a loop of their own, as the compiler would
-        # turn a branch around their mask into work for every tile.
-        for offset in tl.static_range(0, plan.ROWS, plan.TOKENS):
-            rows = Rows(start=piece.start + offset, t=j, size=own.size - offset)
-            causal = i[:, None] >= offset + j[None, :]
-            numerator, inside = add_keys(q_tile, k_head, v_head, rows, causal, numerator, inside, scale, unit, plan)
-        for start in range(first, piece.start, plan.TOKENS):
-            rows = Rows(start=start, t=j, size=piece.start - start)
-            numerator, inside = add_keys(q_tile, k_head, v_head, rows, None, numerator, inside, scale, unit, plan)
+        # 1. Attend inside the interval. `inside` is the sum of these weights, so it shows if one has overflowed.
+        numerator, inside = attend_inside(q_tile, k_head, v_head, own, first, scale, unit, plan)
+        if states.units is not None:
+            if tl.max(inside) > 32768:  # so rare that it gets no shared memory for prefetching
+                unit *= tl.maximum(unit_for(units.finite(inside)), 1.0)
+                numerator, inside = attend_inside(q_tile, k_head, v_head, own, first, scale, unit, plan, STAGES=1)
+            of_S = units.reach(q_one, states, index, has_state, units.OF_S, plan)
+            state_unit = units.next_unit(unit, units.reading_bound(q_one, of_S))
         numerator, inside = numerator * (unit * inverse(state_unit))[:, None], inside * unit
         # The keys that a short last tile lacked were zeros, and so had a weight of 1 each.
         inside -= tl.cdiv(piece.start - first, plan.TOKENS) * plan.TOKENS - (piece.start - first)
 
         # 2. Read the earlier intervals from the state, with features for weights and its rows for values.
+        outside = tl.zeros((plan.ROWS,), tl.float32)  # the sum of their weights
         for start in range(0, tl.where(has_state, plan.F, 0), plan.FEATURES):
             f = start + tl.arange(0, plan.FEATURES)
             S, z = load_feature_rows(states, index, f, plan)
@@ -127,15 +143,14 @@ def empty_saved(like: Tensor, wanted: bool) -> Saved:
 
 
 def output(
-    call: BasedCall, *, q: View, k: View, v: View, states: StoredStates, bounds: Tensor | None, has_initial: bool,
-    want_saved: bool,
+    call: BasedCall, *, q: View, k: View, v: View, states: StoredStates, has_initial: bool, want_saved: bool
 ) -> tuple[Tensor, Saved]:
     o, saved = call.output(call.V), empty_saved(call.like, want_saved)
     tiles = call.settings.output
     pieces = call.pieces(tiles)
     launch(
         output_kernel, pieces.slots * call.H, call.device, q, k, v, call.view(o), optional_view(saved.centred, call.H),
-        saved.reciprocals, states, bounds, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_initial,
+        saved.reciprocals, states, call.scale, *pieces.row, pieces.slots, call.H, call.plan(tiles), has_initial,
         **tiles.options,
     )
     return o, saved
@@ -145,12 +160,12 @@ def output(
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call, initial = BasedCall(x, options, mode.precision), contiguous(x.initial)
     q, k, v = call.view(x.q), call.view(x.k), call.view(x.v)
-    bounds = units.measure(call, k)
+    bounds = measure(call, k=k)
     states, final = find_states(  # step 4
         call, k, v, bounds=bounds, initial=initial, want_final=options.want_final, centred=options.use_norm
     )
     o, saved = output(  # steps 1 to 3
-        call, q=q, k=k, v=v, states=states, bounds=bounds, has_initial=initial is not None,
+        call, q=q, k=k, v=v, states=states, has_initial=initial is not None,
         want_saved=mode.training and options.use_norm,
     )
     return Results(o=o, final=final, saved=saved)

@@ -20,8 +20,6 @@ from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer
 from fla_edu.runtime.replay import empty, recorded
 
-BOUNDS = tl.constexpr(8)  # for each state or interval, and head
-
 
 class StoredStates(NamedTuple):
     """States, with the normaliser's column apart so that the rows stay aligned."""
@@ -31,12 +29,12 @@ class StoredStates(NamedTuple):
     mean: Buffer  # [states, H, BV], or None. If it is there, `S` holds the sums of `v - mean`
     picks: Buffer  # [F, 2, BX], or None: what a reader needs to make the features. See `features.py`
     units: Buffer  # like `z`, or None. If they are there, each row of `S` has been divided by one. See `units.py`
-    bounds: Buffer  # [states, H, BOUNDS], likewise
+    sizes: Buffer  # [states, H, 2, BX, BX], likewise: the largest of each row of `S` and `z`, under its two factors
 
 
 @recorded
-def _no_bounds_yet(like: Tensor, count: int, H: int) -> Tensor:
-    return like.new_zeros((count, H, BOUNDS.value), dtype=torch.int32)
+def _no_sizes_yet(like: Tensor, count: int, H: int, BX: int) -> Tensor:
+    return like.new_zeros((count, H, 2, BX, BX), dtype=torch.bfloat16)
 
 
 def empty_stored(
@@ -50,7 +48,7 @@ def empty_stored(
         mean=empty(call.like, (count, call.H, call.BV), torch.float32) if centred else None,
         picks=empty(call.like, (call.F, 2, call.BX), call.like.dtype) if with_picks else None,
         units=empty(call.like, for_each_row, torch.float32) if has_units else None,
-        bounds=_no_bounds_yet(call.like, count, call.H) if has_units else None,
+        sizes=_no_sizes_yet(call.like, count, call.H, call.BX) if has_units else None,
     )
 
 

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     output: BasedTiles
     dq: BasedTiles
     dkv: BasedTiles
-    lengths: BasedTiles = BasedTiles(rows=128, tokens=128, features=16, stages=1)  # it only streams, and only float16
+    bounds: BasedTiles = BasedTiles(rows=64, tokens=64, features=16, stages=1)  # it only streams, and only float16
     prefix_warps: int = 4
 
 
@@ -60,12 +60,13 @@ def choose(card: Card, dtype: torch.dtype, K: int, V: int) -> Settings:
             dq=BasedTiles(rows=64, tokens=64, features=32, stages=3, registers=four),
             dkv=BasedTiles(rows=64, tokens=64, features=32, stages=3, registers=three),
         )
+    half = dtype == torch.float16
     return Settings(
         moments=BasedTiles(rows=64, tokens=64, features=32, stages=3, registers=three),
         output=BasedTiles(rows=64, tokens=64, features=32, stages=2, registers=three),
         dq=BasedTiles(rows=64, tokens=64, features=32, stages=2, registers=three),
-        dkv=BasedTiles(rows=64, tokens=32, features=32, stages=3, registers=three),
-        prefix_warps=8 if dtype == torch.float16 else 4,  # with a thread for each value, the rows' maxima are slow
+        dkv=BasedTiles(rows=64, tokens=32, features=32, stages=2 if half else 3, registers=three),  # to fit three
+        prefix_warps=8 if half else 4,  # with a thread for each value, the rows' maxima are slow
     )
 
 

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_edu.ops.based.bounds import Bounds, interval_index
 from fla_edu.ops.based.call import BasedCall, BasedPlan
-from fla_edu.ops.based.features import coefficient, features_transposed, store_picks
+from fla_edu.ops.based.features import coefficient, columns_of, features_transposed, store_picks
 from fla_edu.ops.based.intervals import (
     StoredStates,
     cut_count,
@@ -20,8 +21,9 @@ from fla_edu.ops.based.intervals import (
     store_callers_rows,
     store_feature_rows,
 )
-from fla_edu.ops.based.units import bounds_of, in_row_units, narrow_product, writing_units
+from fla_edu.ops.based.units import SMALLEST, in_row_units, narrow_product
 from fla_edu.ops.common.pieces import VARYING, locate, offset
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows, peel
 from fla_edu.runtime.launch import launch
@@ -41,7 +43,7 @@ def load_quotient(quotient: tl.tensor, first_token: tl.tensor, rows: Rows) -> tu
 
 @triton.jit(do_not_specialize=VARYING)
 def moments_kernel(
-    k: View, v: View, quotient: tl.tensor, bounds: tl.tensor, sums: StoredStates, cu_seqlens: tl.tensor, T: tl.tensor,
+    k: View, v: View, quotient: tl.tensor, bounds: Bounds, sums: StoredStates, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: BasedPlan, REVERSE: tl.constexpr, FINAL: tl.constexpr,
 ) -> None:
     """`(S, z) = sum of features(k) (v, 1)^T`, over the tokens that one sequence has in one interval.
@@ -63,9 +65,12 @@ def moments_kernel(
         S, z = tl.zeros((plan.ROWS, plan.BV), tl.float32), tl.zeros((plan.ROWS,), tl.float32)
         count = piece.end - piece.start
         unit = tl.full((plan.ROWS,), 1.0, tl.float32)
-        if bounds is not None:
-            own_bounds = bounds_of(bounds, piece, head, cu_seqlens, T, N, H, plan)
-            unit = writing_units(own_bounds, f, count > 0, quotient is not None, REVERSE, plan)
+        if bounds.k is not None:
+            index = interval_index(piece, head, cu_seqlens, T, N, H, plan)
+            largest = (bounds.q if REVERSE else bounds.k) + index * plan.BX
+            a, b = columns_of(f, plan)
+            wanted = (f < plan.F) & (count > 0)
+            unit = unit_for(tl.load(largest + a, wanted, 1.0) * tl.load(largest + b, wanted, 1.0), SMALLEST)
 
         # 4. Write. There is always one turn: if the loop might be skipped, ptxas serialises its products.
         for done in range(0, tl.maximum(count, 1), plan.TOKENS):
@@ -92,7 +97,7 @@ def moments_kernel(
 
 
 def moments(
-    call: BasedCall, k: View, v: View, *, quotient: Tensor | None, bounds: Tensor | None, want_final: bool,
+    call: BasedCall, k: View, v: View, *, quotient: Tensor | None, bounds: Bounds, want_final: bool,
     reverse: bool,
 ) -> StoredStates:
     """Each piece's own sum, in float32, under the number of the state that it leads to."""
@@ -121,7 +126,7 @@ def store_for_readers(
         tl.store(states.mean + index * plan.BV + tl.arange(0, plan.BV)[None, :], mean, tl.min(f) == 0)
     S, z = S * reading[:, None], z * reading
     if states.units is not None:
-        S = in_row_units(states, index, f, S, z, plan)
+        S = in_row_units(states, index, f, *columns_of(f, plan), S, z, plan)
     store_feature_rows(states, index, f, S, z, plan)
 
 
@@ -189,7 +194,7 @@ def prefix(
 
 
 def find_states(
-    call: BasedCall, k: View, v: View, *, bounds: Tensor | None, initial: Tensor | None, want_final: bool,
+    call: BasedCall, k: View, v: View, *, bounds: Bounds, initial: Tensor | None, want_final: bool,
     centred: bool = False, quotient: Tensor | None = None, reverse: bool = False,
 ) -> tuple[StoredStates, Tensor | None]:
     """The states at the edges of the intervals, and if wanted the one after each sequence, in the caller's layout."""

@@ -89,10 +89,11 @@ def attend(
     Only a backward needs those in `saved` as well, and asks to `keep` them. It also needs the online softmax, in
     which a row's largest weight is exact. Rounded, the weight of an attention sink puts a few percent into `dg`.
     """
-    tensors, numbers = (v, call.view(into), saved, carried), (scale, sweep.start, sweep.stop, int(keep))
-    left_over = None
+    tensors, left_over = (v, call.view(into), saved, carried), None
     if call.hopper and v.data.dtype == torch.bfloat16 and not keep:
         from fla_edu.ops.path.hopper.attention import attend_without_maximum
 
-        left_over = attend_without_maximum(call, call.hopper, *tensors, numbers)
-    call.launch(path_attention_kernel, call.settings.attention, *tensors, left_over, *numbers)
+        left_over = attend_without_maximum(call, call.hopper, *tensors, scale, sweep)
+    call.launch(
+        path_attention_kernel, call.settings.attention, *tensors, left_over, scale, sweep.start, sweep.stop, int(keep)
+    )

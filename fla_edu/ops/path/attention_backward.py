@@ -5,6 +5,7 @@ but need atomics. The keys' is PaTH's slowest kernel, then the queries' and the 
 three take over half of the time.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,13 +17,14 @@ from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import STREAMING
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
-from fla_edu.ops.path.units import Scaled, ds_unit, matmul, measure, scaled_to_fit, units_of
+from fla_edu.ops.path.units import Scaled, find_ds_unit, matmul, measure, scaled_to_fit, units_of
+from fla_edu.runtime.replay import empty
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_means_kernel(
-    do_in: View, saved: Saved, whole: WholeRows, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
-    H: tl.tensor, plan: PathPlan,
+    do_in: View, saved: Saved, largest: tl.tensor, whole: WholeRows, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`mean = do . o`, which is the mean of `do . v` under a row's weights.
 
@@ -32,12 +34,15 @@ def path_means_kernel(
     if chunk.exists:
         do = load_chunk(do_in, chunk, plan.V, plan.BV, plan).to(tl.float32)
         o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan))
-        tl.store(chunk_row(whole.means, chunk, plan), tl.sum(do * o, 1) / ds_unit(whole.largest, chunk, plan))
+        unit = find_ds_unit(largest, chunk, plan)
+        tl.store(chunk_row(whole.means, chunk, plan), tl.sum(do * o, 1) / unit)
+        tl.store(whole.units + chunk.stream, unit, chunk.number == 0)
 
 
 def whole_rows(call: PathCall, v: View, do: View, saved: Saved) -> WholeRows:
-    whole = WholeRows(largest=measure(call, do, v, width=call.V, padded=call.BV), means=call.per_row(1))
-    call.launch(path_means_kernel, STREAMING, do, saved, whole)
+    largest = measure(call, do, v, width=call.V, padded=call.BV, by_channel=True)
+    whole = WholeRows(units=empty(call.like, (call.chunks.N, call.H), torch.float32), means=call.per_row(1))
+    call.launch(path_means_kernel, STREAMING, do, saved, largest, whole)
     return whole
 
 
@@ -83,7 +88,7 @@ def path_queries_kernel(
     if chunk.exists & outside(chunk, 1 << bottom)[0]:
         units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
-        per_unit = 1 / ds_unit(whole.largest, chunk, plan)
+        per_unit = 1 / tl.load(whole.units + chunk.stream)
         t, j, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
         do = load_chunk(do_in, chunk, plan.V, plan.BV, plan)
         mean = tl.load(chunk_row(whole.means, chunk, plan))[:, None]
@@ -133,7 +138,7 @@ def path_keys_kernel(
     if chunk.exists & outside(chunk, 1 << bottom)[1]:
         units = units_of(saved, chunk, scale, plan)
         do_head = head_of(do_in, chunk.batch, chunk.head)
-        per_unit = 1 / ds_unit(whole.largest, chunk, plan)
+        per_unit = 1 / tl.load(whole.units + chunk.stream)
         t, i, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
         v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
         own, begun = chunk.index * plan.CHUNK, outside(chunk, 1 << top)[1]  # by a higher sweep

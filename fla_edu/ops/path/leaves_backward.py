@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import View, head_of, load_rows, optional_view
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
@@ -25,7 +25,7 @@ from fla_edu.ops.path.chunks import (
 from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
 from fla_edu.ops.path.records import Inputs, Saved, WholeRows
 from fla_edu.ops.path.tree_backward import BlockSums
-from fla_edu.ops.path.units import LIFT, LOWER, ds_unit, in_unit, load_factors, matmul, units_of
+from fla_edu.ops.path.units import LIFT, LOWER, in_unit, load_factors, matmul, units_of
 from fla_edu.runtime.replay import empty, recorded
 
 
@@ -44,7 +44,7 @@ def path_inside_kernel(
     if chunk.exists:
         t = tl.arange(0, plan.CHUNK)
         units = units_of(saved, chunk, scale, plan)
-        unit = ds_unit(whole.largest, chunk, plan)
+        unit = tl.load(whole.units + chunk.stream)
         before, after = outside(chunk, 1)
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
@@ -129,7 +129,7 @@ def w_times(
 @triton.jit(do_not_specialize=VARYING)
 def path_gradients_kernel(
     q_in: View, k_in: View, w_in: View, betas: View, dq_out: View, dk_out: View, dw_out: View, dbeta_out: View,
-    ds_in: View, saved: Saved, sums: BlockSums, largest: tl.tensor, scale: tl.tensor, cu_seqlens: tl.tensor,
+    ds_in: View, saved: Saved, sums: BlockSums, whole: WholeRows, scale: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`dq = dqueries + ds k + dE w`, `dk = dkeys + ds^T q + FU^T scaled`, `dw` and `dbeta`: `naive.prepare_backward`.
@@ -149,13 +149,13 @@ def path_gradients_kernel(
         dq_unit = tl.load(sums.dq.units + chunk.index, before, 0.0)
         dk_unit = tl.load(sums.dk.units + chunk.index, after, 0.0)
         dP_unit = tl.load(sums.dproducts.units + chunk.index, before & after, 0.0)
-        own = float16_unit(tl.maximum(tl.max(tl.abs(ds)), 1e-20))
+        own = unit_for(tl.max(tl.abs(ds)), 1e-20)
         own = 65536 * tl.maximum(tl.maximum(own, dP_unit), tl.maximum(dq_unit, dk_unit))
         dqueries = (tl.load(chunk_tile(sums.dq.digits, chunk, plan.BK, plan), before, 0.0) * (dq_unit / own)).to(DTYPE)
         dkeys = (tl.load(chunk_tile(sums.dk.digits, chunk, plan.BK, plan), after, 0.0) * (dk_unit / own)).to(DTYPE)
         ds = in_unit(ds, own, DTYPE)
         dP_unit = dP_unit / own
-        unit = own * LOWER * scale * ds_unit(largest, chunk, plan)
+        unit = own * LOWER * scale * tl.load(whole.units + chunk.stream)
 
         # 2, 3. The factors again.
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
@@ -211,6 +211,6 @@ def gradients(
     dk, dw, dbeta = call.shares(x.k), call.shares(x.w), call.shares(x.beta)
     call.launch(
         path_gradients_kernel, call.settings.gradients, views.q, views.k, views.w, views.beta, call.view(dq),
-        call.view(dk), call.view(dw), call.view(dbeta), call.view(ds), saved, sums, whole.largest, scale,
+        call.view(dk), call.view(dw), call.view(dbeta), call.view(ds), saved, sums, whole, scale,
     )
     return LeafGradients(dq=dq, dk=dk, dw=dw, dbeta=dbeta)

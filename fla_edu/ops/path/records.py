@@ -50,7 +50,7 @@ class Saved(NamedTuple):
 class WholeRows(NamedTuple):
     """What a tile of `ds` needs to know of the rest of its rows, besides `lse`."""
 
-    largest: Buffer  # [N, H, 2]: the largest entries of `do` and `v`, for `ds_unit`
+    units: Buffer  # [N, H], from `find_ds_unit`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit
     means: Buffer  # [index, CHUNK]: `do . o`, in that unit
 
 

@@ -1,11 +1,11 @@
 """Working in float16: units for its range, and sums of two tiles where its digits are too few.
 
-A *unit* is a power of two that a tile has been divided by. `q`, `k`, `v` and `do` have one for each sequence and head,
-which leaves their largest entry between 1 and 2. Householder matrices lengthen no vector, so nothing that is carried
-through them can overflow.
+A *unit* is a power of two that a tile has been divided by. `q` and `k` have one for each sequence and head, which
+leaves their largest entry between 1 and 2. Householder matrices lengthen no vector, so nothing that is carried through
+them can overflow.
 
-A unit always comes from a largest entry, and never from a sum. Several kernels must find the very same one, and the
-last bit of a sum depends on its order.
+A unit that several kernels work out comes from a largest entry, and never from a sum. They must find the very same
+one, and the last bit of a sum depends on its order.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.gates import LOG2_E
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import Buffer, View, load_tokens
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, load_chunk, own_chunk, rows_of
@@ -53,8 +53,8 @@ def empty_scaled(call: PathCall, rows: int, depth: int = 1) -> Scaled:
 
 @triton.jit(do_not_specialize=VARYING)
 def path_measure_kernel(
-    first: View, second: View, largest: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    first: View, second: View, largest: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, BY_CHANNEL: tl.constexpr,
+    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`largest = max |x|`, over the finite entries of a sequence and head, for `x = first` and for `x = second`.
 
@@ -65,8 +65,12 @@ def path_measure_kernel(
     for n in tl.static_range(2):
         if chunk.exists & (n * chunk.head % plan.GROUP == 0):
             x = tl.abs(load_chunk(second if n else first, chunk, WIDTH, TILE, plan).to(tl.float32))
-            bits = tl.max(tl.where(x < float("inf"), x, 0.0)).to(tl.int32, bitcast=True)  # ordered as the floats are
-            tl.atomic_max(largest + 2 * chunk.stream + n, bits, sem="relaxed")
+            bits = tl.where(x < float("inf"), x, 0.0).to(tl.int32, bitcast=True)  # ordered as the floats are
+            own = 2 * chunk.stream + n
+            if BY_CHANNEL:
+                tl.atomic_max(largest + own * TILE + tl.arange(0, TILE), tl.max(bits, 0), sem="relaxed")
+            else:
+                tl.atomic_max(largest + own, tl.max(bits), sem="relaxed")
 
 
 @recorded
@@ -74,14 +78,14 @@ def _integer_zeros(like: Tensor, size: int) -> Tensor:
     return like.new_zeros(size, dtype=torch.int32)
 
 
-def new_largest(call: PathCall) -> Tensor:
-    return _integer_zeros(call.like, call.chunks.N * call.H * 2)
+def new_largest(call: PathCall, channels: int = 1) -> Tensor:
+    return _integer_zeros(call.like, call.chunks.N * call.H * 2 * channels)
 
 
-def measure(call: PathCall, first: View, second: View, *, width: int, padded: int) -> Tensor:
-    """`[N, H, 2]`: the bits of the largest entries of `q` and `k`, or of `do` and `v`."""
-    largest = new_largest(call)
-    call.launch(path_measure_kernel, STREAMING, first, second, largest, width, padded)
+def measure(call: PathCall, first: View, second: View, *, width: int, padded: int, by_channel: bool = False) -> Tensor:
+    """The bits of the largest entries: `[N, H, 2]` for `q` and `k`, or `[N, H, 2, padded]` for `do` and `v`."""
+    largest = new_largest(call, padded if by_channel else 1)
+    call.launch(path_measure_kernel, STREAMING, first, second, largest, width, padded, by_channel)
     return largest
 
 
@@ -92,23 +96,27 @@ def power_below(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measured(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
-    """The units of the two tensors that `measure` saw."""
+def measured(chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
+    """Which of its results `measure` has for a chunk's two tensors."""
     leader = chunk.stream - chunk.head % plan.GROUP
-    return power_below(tl.load(largest + 2 * chunk.stream)), power_below(tl.load(largest + 2 * leader + 1))
+    return 2 * chunk.stream, 2 * leader + 1
 
 
 @triton.jit
 def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> Units:
-    q, k = measured(saved.largest, chunk, plan)
+    of_q, of_k = measured(chunk, plan)
+    q, k = power_below(tl.load(saved.largest + of_q)), power_below(tl.load(saved.largest + of_k))
     return Units(q=q, k=k, score=q * k * scale * LOG2_E)
 
 
 @triton.jit
-def ds_unit(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
-    """A bound on `|do . (v - o)| / 2`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit."""
-    do, v = measured(largest, chunk, plan)
-    return do * v * (4 * plan.BV)
+def find_ds_unit(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
+    """A bound on `|do . (v - o)| / 2`. It goes by channel, as one that is large in `v` is often small in `do`."""
+    of_do, of_v = measured(chunk, plan)
+    channels = largest + tl.arange(0, plan.BV)
+    do = tl.load(channels + of_do * plan.BV).to(tl.float32, bitcast=True)
+    v = tl.load(channels + of_v * plan.BV).to(tl.float32, bitcast=True)
+    return 32768 * unit_for(tl.sum(do * v), SMALLEST_UNIT * SMALLEST_UNIT)
 
 
 @triton.jit
@@ -119,7 +127,7 @@ def in_unit(x: tl.tensor, unit: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def scaled_to_fit(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A float32 tile as the digits and the unit of a `Scaled`."""
-    unit = float16_unit(tl.maximum(tl.max(tl.abs(x)), 1e-20))
+    unit = unit_for(tl.max(tl.abs(x)), 1e-20)
     return in_unit(x, unit, DTYPE), unit
 
 

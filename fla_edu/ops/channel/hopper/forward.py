@@ -23,7 +23,7 @@ from fla_edu.ops.channel.hopper.previews import AFTER_A_PREVIEW, PLAIN, PREVIEW,
 from fla_edu.ops.channel.hopper.rows import normalise
 from fla_edu.ops.channel.hopper.scanners import Rings, mirrored_scanner, scanner
 from fla_edu.ops.channel.hopper.shapes import WIDTH, wide_tile, wide_tiles
-from fla_edu.ops.channel.hopper.units import leave_room
+from fla_edu.ops.channel.hopper.units import ChunkUnits, leave_room
 from fla_edu.ops.channel.records import Inputs, Options, Saved
 from fla_edu.ops.channel.sides import Sides, oriented
 from fla_edu.ops.common.pieces import VARYING
@@ -57,6 +57,7 @@ def invert(tile: Shared) -> None:
 @jit
 def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned: Owned, how: settings.How) -> None:
     """In each turn it solves chunk `n`, sees it out, and brings the next but one in its place."""
+    PAIRED: gl.constexpr = o is not None and x.q is not None
     k, v, asking = keys_of(x.k, owned), keys_of(x.v, owned), keys_of(x.do if x.q is None else x.q, owned)
     for n in tl.range(-2, owned.chunks, disable_licm=True):
         if x.ERASES and n >= 0:
@@ -79,16 +80,16 @@ def mover(x: Sides, o: View, kept: KeptChunks, rings: Rings, gates: Gates, owned
                 normalise(stage_of(rings.k, n + 2), CHUNK)
                 if o is not None:
                     normalise(stage_of(rings.q, n + 2), CHUNK)
-            elif rings.k_unit is not None:
+            elif rings.units is not None:
                 land()
-                q_tile, k_tile = stage_of(rings.q, n + 2), stage_of(rings.k, n + 2)
-                q_unit, k_unit, finest = leave_room(q_tile, k_tile, finest, o is not None)
-                note(rings.q_unit, n + 2, q_unit)
-                note(rings.k_unit, n + 2, k_unit)
+                units, finest = leave_room(stage_of(rings.q, n + 2), stage_of(rings.k, n + 2), finest, PAIRED)
+                note(rings.units.q, n + 2, units.q)
+                note(rings.units.k, n + 2, units.k)
+                note(rings.units.scores, n + 2, units.scores)
             note_finest(gates, kept, owned, n + 2, finest)
         if n + 3 < owned.chunks:
             expect_gates(x, owned, n + 3)
-            if how.NORMALISE or rings.k_unit is not None:
+            if how.NORMALISE or rings.units is not None:
                 expect(k, owned, n + 3, WIDTH)
                 expect(asking, owned, n + 3, WIDTH)
         if n >= 0:
@@ -120,7 +121,7 @@ def channel_forward_kernel(
             q=wide_tiles(2, DTYPE), k=wide_tiles(2, DTYPE), v=wide_tiles(2, DTYPE), loaded=signals(2),
             scores=tiles(2, CHUNK, CHUNK, DTYPE), inverses=tiles(2, CHUNK, CHUNK, gl.float16 if x.ERASES else DTYPE),
             paired=signals(2), solved=signals(2), decayed=signals(2), done=signals(2),
-            q_unit=vectors(4, 1) if SCALED else None, k_unit=vectors(4, 1) if SCALED else None,
+            units=ChunkUnits(q=vectors(4, 1), k=vectors(4, 1), scores=vectors(4, 1)) if SCALED else None,
             maxima=vectors(1, WIDTH).index(0),
         )
         gates = Gates(  # the scanner needs the vectors for longer than the tile

@@ -41,7 +41,9 @@ def bring_betas(x: Sides, gates: Gates, owned: Owned, n: tl.tensor, turn: tl.ten
         if gates.roots is not None:
             beta, roots = with_roots(beta)
             stage_of(gates.roots, turn).store(roots)
-        stage_of(gates.betas, turn).store(nonzero(beta))
+        else:
+            beta = nonzero(beta)
+        stage_of(gates.betas, turn).store(beta)
 
 
 @jit

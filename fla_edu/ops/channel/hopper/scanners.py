@@ -10,7 +10,7 @@ from fla_edu.ops.channel.hopper.pairs import Decayed, decay, pairs, sums, weighe
 from fla_edu.ops.channel.hopper.previews import PREVIEW, note_whether_it_forgets
 from fla_edu.ops.channel.hopper.shapes import SQUARE, STATE, TILE, WIDE, WIDTH, solved
 from fla_edu.ops.channel.hopper.spans import TOP, minus, taken
-from fla_edu.ops.channel.hopper.units import SHORTENED, in_layout, lift_of, most_of
+from fla_edu.ops.channel.hopper.units import ChunkUnits, in_layout, most_of
 from fla_edu.ops.channel.tables import TO_END
 from fla_edu.ops.engine.hopper.copies import Owned
 from fla_edu.ops.engine.hopper.machine import (
@@ -47,18 +47,17 @@ class Rings(NamedTuple):
     solved: Shared  # the mover's, for the inverse
     decayed: Shared  # the scanner's, that it is done with `q`, `k` and `g`
     done: Shared  # and with the rest
-    q_unit: Shared  # these two are from `leave_room`, or None
-    k_unit: Shared
+    units: ChunkUnits | None
     maxima: Shared  # for the scanner to `measure` in
 
 
 @jit
-def units_of(rings: Rings, gates: Gates, n: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of `q` and of `k`, and the lift that is in both."""
-    if rings.k_unit is None:
+def units_of(rings: Rings, n: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The three `ChunkUnits`."""
+    if rings.units is None:
         return 1.0, 1.0, 1.0
     else:
-        return noted(rings.q_unit, n), noted(rings.k_unit, n), lift_of(finest_of(gates, n))
+        return noted(rings.units.q, n), noted(rings.units.k, n), noted(rings.units.scores, n)
 
 
 @jit
@@ -74,8 +73,8 @@ def scanner(
         q, k, g, vT = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(gates.g, n), transposed(stage_of(rings.v, n))
         state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
-        q_unit, k_unit, lift = units_of(rings, gates, n)
-        shorter = over(lift * lift)  # takes the lifts out of the scores again
+        q_unit, k_unit, scores_unit = units_of(rings, n)
+        shorter = over(scores_unit)
 
         # 1, 2. The scores, `-A` for the mover, and the decays.
         betas, d = stage_of(gates.betas, n), gl.full([CHUNK, WIDTH], 0.0, gl.float32, WIDE)
@@ -98,8 +97,8 @@ def scanner(
         if READS:
             oT = start(rounded, transposed(decayed.readers), TILE)
         if kept.states is not None:
-            scores_unit = q_unit * k_unit * over(shorter)
-            keep_state(kept, owned, n, (stateT * over(state_unit)).to(DTYPE), state_unit, scores_unit)
+            kept_stateT = (stateT * over(state_unit)).to(DTYPE)
+            keep_state(kept, owned, n, kept_stateT, state_unit, q_unit * k_unit * scores_unit)
         if READS:
             oT = finish_with(oT, rounded)
 
@@ -123,7 +122,7 @@ def scanner(
             oT = start_adding(updates, transposed(stage_of(rings.scores, n)), oT)
         leaving = start_adding(written, decayed.writers, stateT)
         if READS:
-            vT.store((finish_with(oT, updates, 1) * (scale * q_unit * unit * over(shorter))).to(DTYPE))
+            vT.store((finish_with(oT, updates, 1) * (scale * q_unit * unit * scores_unit)).to(DTYPE))
         stateT = finish_with(leaving, written) * in_layout(unit, STATE)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)
@@ -161,8 +160,7 @@ def mirrored_scanner(
         asking, k, v, g = stage_of(rings.q, n), stage_of(rings.k, n), stage_of(rings.v, n), stage_of(gates.g, n)
         state_unit = measure(stateT, rings.maxima, DTYPE)
         wait_for(rings.loaded, n)
-        q_unit, k_unit, lift = units_of(rings, gates, n)
-        shorter = SHORTENED * over(lift) if DTYPE == gl.float16 else 1.0
+        k_unit = units_of(rings, n)[1]
 
         # 2. `-A`, for the mover.
         betas = stage_of(gates.betas, n)
@@ -195,13 +193,15 @@ def mirrored_scanner(
         scores = start(asking, transposed(decayed.readers), SQUARE)
         leaving = start_adding(transposed(decayed.readers), decayed.writers, stateT * over(unit))
         i, j = places(SQUARE)
-        scores = finish(scores, 1) * shorter
+        scores = finish(scores, 1)
+        scores_unit = gl.maximum(measure(gl.where(i >= j, scores, 0.0), rings.maxima, DTYPE), 1.0)
+        scores *= over(scores_unit)
         own.store(gl.sum(gl.where(i == j, scores, 0.0), 1))
         stateT = finish(leaving) * unit
-        o *= state_unit * over(unit) * shorter
+        o *= state_unit * over(unit * scores_unit)
         o = recall(o, scores.to(DTYPE), k, g, stage_of(rings.scores, n), decayed.guessers, finest_of(gates, n))
         o += own.load(gl.SliceLayout(1, WIDE))[:, None] * wide(k.load(WIDE))
-        v.store((o * (scale * q_unit * unit * over(shorter))).to(DTYPE))
+        v.store((o * (scale * unit * scores_unit)).to(DTYPE))
         send(rings.decayed, n)
         send(rings.done, n)
     leave(ends, owned, stateT, WIDTH, WIDTH)

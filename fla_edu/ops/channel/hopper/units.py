@@ -4,11 +4,11 @@ A level's factors must share float16's 30 powers of two with the inputs. So they
 take more levels. The forward brings `q` and `k` to a known size, which leaves the factors room. The backward has them
 in registers, where each channel can have a unit of its own.
 
-A chunk whose rows differ much in size needs all those powers of two for itself. It takes every level, as a reset does:
-then no factor is above 1, and none needs room.
+A chunk whose rows or channels differ much in size needs all those powers of two for itself. It takes every level, as a
+reset does: then no factor is above 1, and none needs room.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -17,14 +17,14 @@ from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.common.products import float16_unit, halves
 from fla_edu.ops.common.wy import SMALLEST_BETA
 from fla_edu.ops.engine.hopper.copies import whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, HALF_ROWS, operand, wide
+from fla_edu.ops.engine.hopper.machine import CHUNK, operand, wide
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.runtime.gluon import Shared, constexpr_function, gl, jit
 
 HALF_REACH = gl.constexpr(11.0)
 LIFT = gl.constexpr(10.0)  # the powers of two that the inputs gain in a chunk that takes every level
-UNEVEN = gl.constexpr(2.0**-8)  # a row below this much of the largest would lose digits to a factor
-SHORTENED = gl.constexpr(2.0**-11)  # brings 128 products of an entry below 16 with one below 32,768 back in range
+UNEVEN = gl.constexpr(2.0**-8)  # a row or a channel below this much of the largest would lose digits to a factor
+FAINTEST = gl.constexpr(2.0**-28)  # of the largest `q` times the largest `k`: no bound on the scores counts as smaller
 LEAST = gl.constexpr(2.0**-46)  # unit of a level's product. Its total is in that unit, times up to `2 ** REACH`
 
 
@@ -41,25 +41,28 @@ def in_layout(unit: tl.tensor, LAYOUT: gl.constexpr) -> tl.tensor:
 
 
 @jit
-def lift_of(finest: tl.tensor) -> tl.tensor:
-    return gl.where(finest == 0, 2.0**LIFT, 1.0)
-
-
-@jit
 def most_of(finest: tl.tensor, DTYPE: gl.constexpr) -> tl.tensor:
     """The largest exponent of a factor that the inputs have room for."""
     return gl.where(finest == 0, HALF_REACH - LIFT, HALF_REACH) if DTYPE == gl.float16 else REACH
 
 
 @jit
-def sizes(tile: Shared) -> tuple[tl.tensor, tl.tensor]:
-    """The largest entry, and for each row whether it is far smaller than that. Zeros have no digits to lose."""
-    entries = gl.full([CHUNK, 64], 0.0, gl.float32, HALF_ROWS)
-    for first in gl.static_range(0, WIDTH, 64):
-        entries = gl.maximum(entries, gl.abs(wide(tile.slice(first, 64, dim=1).load(HALF_ROWS))))
-    rows = gl.max(entries, 1)
-    largest = gl.maximum(gl.max(rows, 0), 2.0**-24)
-    return largest, (rows > 0) & (rows < UNEVEN * largest)
+def unless_zero(x: tl.tensor) -> tl.tensor:
+    """For a minimum. Zeros have no digits to lose."""
+    return gl.where(x > 0, x, float("inf"))
+
+
+@jit
+def sizes(tile: Shared) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The largest entry of each channel, and of all; and flags, of which one is set if the tile is uneven."""
+    entries = gl.full([16, WIDTH], 0.0, gl.float32, whole_rows(WIDTH))
+    rows = gl.full([16], float("inf"), gl.float32, gl.SliceLayout(1, whole_rows(WIDTH)))
+    for first in gl.static_range(0, CHUNK, 16):
+        band = gl.abs(wide(tile.slice(first, 16).load(whole_rows(WIDTH))))
+        entries, rows = gl.maximum(entries, band), gl.minimum(rows, unless_zero(gl.max(band, 1)))
+    channels = gl.max(entries, 0)
+    largest = gl.maximum(gl.max(channels, 0), 2.0**-24)
+    return channels, largest, gl.minimum(rows, gl.min(unless_zero(channels), 0)) < UNEVEN * largest
 
 
 @jit
@@ -69,24 +72,35 @@ def divide(tile: Shared, unit: tl.tensor) -> None:
         band.store((wide(band.load(whole_rows(WIDTH))) * over(unit)).to(tile.dtype))
 
 
-@jit
-def leave_room(q: Shared, k: Shared, finest: tl.tensor, READS: gl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For a mover: divide each tile by the unit that leaves its largest entry between 8 and 16, times the lift.
+class ChunkUnits(NamedTuple):
+    """What `leave_room` finds; or in shared memory, a ring for each."""
 
-    Returns both units, and the finest level. Only a scan that `READS` has a `q`.
+    q: Any
+    k: Any
+    scores: Any  # for the products of the two tiles, as they are left
+
+
+@jit
+def leave_room(q: Shared, k: Shared, finest: tl.tensor, PAIRED: gl.constexpr) -> tuple[ChunkUnits, tl.tensor]:
+    """For a mover: divide each tile by the unit that leaves its largest entry between 8 and 16, times any `LIFT`.
+
+    Returns the finest level too. A `q` that is not `PAIRED` with `k` meets no factor, and stays as it is. The scores'
+    bound goes by channel, since a model is free to make one larger in `q` and as much smaller in `k`.
     """
-    largest_k, small = sizes(k)
-    if READS:
-        largest_q, small_q = sizes(q)
-        small |= small_q
-    finest = gl.where(gl.max(small.to(gl.int32), 0) > 0, 0, finest)
-    room = 2.0**HALF_REACH * over(lift_of(finest))
-    q_unit, k_unit = 1.0, float16_unit(largest_k) * room
+    channels_k, largest_k, uneven = sizes(k)
+    if PAIRED:
+        channels_q, largest_q, uneven_q = sizes(q)
+        uneven |= uneven_q
+    finest = gl.where(gl.max(uneven.to(gl.int32), 0) > 0, 0, finest)
+    room = gl.where(finest == 0, 2.0 ** (HALF_REACH - LIFT), 2.0**HALF_REACH)
+    q_unit, k_unit, scores_unit = 1.0, float16_unit(largest_k) * room, 1.0
     divide(k, k_unit)
-    if READS:
+    if PAIRED:
         q_unit = float16_unit(largest_q) * room
         divide(q, q_unit)
-    return q_unit, k_unit, finest
+        bound = gl.maximum(gl.sum(channels_q * channels_k, 0), FAINTEST * largest_q * largest_k)
+        scores_unit = float16_unit(bound) * over(q_unit * k_unit)
+    return ChunkUnits(q=q_unit, k=k_unit, scores=scores_unit), finest
 
 
 @jit

@@ -5,8 +5,6 @@ met so far serves for a whole sweep. It is never too high, as the final one is h
 overflows, which takes a score about 80 above it, the program stores nothing, and leaves its rows to the other kernel.
 """
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -52,8 +50,8 @@ LARGEST = gl.constexpr(2.0**120)  # of a row's sums, so that their reciprocals k
 @jit(do_not_specialize=VARYING)
 def path_hopper_attention_kernel(
     v_in: View, out: View, saved: Saved, carried: Carried, left_over: tl.tensor, scale: tl.tensor, bottom: tl.tensor,
-    top: tl.tensor, keep: tl.tensor, ALIGNED: gl.constexpr, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
-    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    top: tl.tensor, ALIGNED: gl.constexpr, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`o += 2^(score - lse) v` over a sweep's keys, from the nearest back, and then divided by the weights' sum.
 
@@ -124,23 +122,23 @@ def path_hopper_attention_kernel(
         gl.store(left_over + chunk.index + (last - chunk.number), overflowed)
         if overflowed == 0:
             o *= by_row(1 / total_weight, OUTPUT)
-            final = chunk.number >> top == 0
-            if final:
+            if chunk.number >> top == 0:
                 output = head_of(out, chunk.batch, chunk.head)
                 tokens = Part(start=0, end=chunk.tokens)
                 store_rows(output.first + chunk.start * output.stride, output.stride, tokens, o, plan.V, plan)
-            if (keep != 0) | ~final:
+            else:
                 store_tile(saved.o, own, real, o, plan)
                 store_numbers(saved.lse + own, real, lse + gl.log2(total_weight), SCORES, plan)
 
 
 def attend_without_maximum(
-    call: PathCall, settings: HopperTiles, v: View, out: View, saved: Saved, carried: Carried, numbers: tuple[Any, ...]
+    call: PathCall, settings: HopperTiles, v: View, out: View, saved: Saved, carried: Carried, scale: float,
+    sweep: range,
 ) -> Tensor:
     """As `attention.attend`. Returns a flag for each chunk: whether it is left over for the portable kernel."""
     left_over = call.per_chunk(1, torch.int32)
     call.launch(
-        path_hopper_attention_kernel, settings.attention, v, out, saved, carried, left_over, *numbers,
-        can_be_copied(v),
+        path_hopper_attention_kernel, settings.attention, v, out, saved, carried, left_over, scale, sweep.start,
+        sweep.stop, can_be_copied(v),
     )
     return left_over

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import View, head_of
 from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
@@ -47,7 +47,7 @@ from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
-from fla_edu.ops.path.units import Scaled, ds_unit, units_of
+from fla_edu.ops.path.units import Scaled, units_of
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
@@ -62,7 +62,7 @@ def load_scaled(x: Scaled, row: tl.tensor, part: Part, plan: PathPlan) -> tl.ten
 @jit
 def store_scaled(x: Scaled, row: tl.tensor, part: Part, rows: tl.tensor, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
     """The reverse. Returns the digits, and the one unit that all the program's chunks get."""
-    unit = float16_unit(gl.maximum(gl.max(gl.max(gl.abs(rows), 1), 0), 1e-20))
+    unit = unit_for(gl.max(gl.max(gl.abs(rows), 1), 0), 1e-20)
     digits = (rows * over(unit)).to(gl.float16)
     store_tile(x.digits, row, part, digits, plan)
     gl.store(x.units + row // CHUNK + part.start // CHUNK, unit)
@@ -121,7 +121,7 @@ def path_hopper_queries_kernel(
         ring, P = new_ring(v_in.data.dtype.element_ty, plan), tiles(1, plan.BK, plan.BK, gl.float16).index(0)
         q, do = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(do_in, chunk, ALIGNED, plan)
         request(ring, stream, 0, chunk, ALIGNED, plan)
-        unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / ds_unit(whole.largest, chunk, plan)
+        unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / gl.load(whole.units + chunk.stream)
         mean = load_numbers(whole.means + own, real, SCORES, plan)[:, None]
         begun = Part(start=0, end=gl.where(farthest > 0, real.end, 0))  # by a higher sweep
         dgates, dq = load_numbers(sums.dfrom_start + own, begun, SCORES, plan), load_scaled(sums.dq, own, begun, plan)
@@ -181,7 +181,7 @@ def path_hopper_keys_kernel(
         ring, P = new_ring(DTYPE, plan), tiles(1, plan.BK, plan.BK, gl.float16).index(0)
         k, v = tiles(1, plan.ROWS, plan.BK, gl.float16).index(0), own_values(v_in, chunk, ALIGNED, plan)
         request(ring, stream, 0, chunk, ALIGNED, plan)
-        unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / ds_unit(whole.largest, chunk, plan)
+        unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / gl.load(whole.units + chunk.stream)
         begun = Part(start=0, end=gl.where(farthest + 1 < chunk.chunks, real.end, 0))  # by a higher sweep
         dgates = load_numbers(sums.dto_end + own, begun, SCORES, plan)
         dv, dk = load_tile(sums.dv, own, begun, plan.BV, plan), load_scaled(sums.dk, own, begun, plan)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import View, head_of
 from fla_edu.ops.engine.hopper.copies import whole_rows
 from fla_edu.ops.engine.hopper.inverse import SQUARE
@@ -35,7 +35,7 @@ from fla_edu.ops.path.leaves import FLOOR
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import PathTiles
 from fla_edu.ops.path.tree_backward import BlockSums
-from fla_edu.ops.path.units import LIFT, LOWER, ds_unit, units_of
+from fla_edu.ops.path.units import LIFT, LOWER, units_of
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
@@ -133,7 +133,7 @@ def path_hopper_gradients_kernel(
         fetch(x.X, saved.inverses + chunk.shared * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK)
         fetch(dP, sums.dproducts.digits + own * CHUNK, CHUNK, rows_if(before & after).end, CHUNK)
         q, k, gates = load_input(q_in, chunk, plan), load_input(k_in, chunk, plan), load_gates(g, chunk, scale)
-        units, unit = units_of(saved, chunk, scale, plan), ds_unit(whole.largest, chunk, plan)
+        units, unit = units_of(saved, chunk, scale, plan), gl.load(whole.units + chunk.stream)
         w, beta, w_unit = load_factors(w_in, betas, chunk, plan)
         parts, factors = vectors(2, CHUNK), vectors(2, CHUNK)
         x.q.store(in_unit(q, units.q))
@@ -173,7 +173,7 @@ def path_hopper_gradients_kernel(
             store_tokens(dg_out, chunk, gl.where(gates == FLOOR, 0.0, dg), TOKENS)
 
         # The four gradients that go on get one unit, which leaves the largest entry near 1 / 4.
-        common = float16_unit(gl.maximum(gl.max(gl.max(gl.abs(dscores), 1), 0), 1e-20))
+        common = unit_for(gl.max(gl.max(gl.abs(dscores), 1), 0), 1e-20)
         common = 65536 * gl.maximum(gl.maximum(common, dP_unit), gl.maximum(dq_unit, dk_unit))
         ds, dqueries, dkeys = new_tile(CHUNK), new_tile(CHUNK), new_tile(CHUNK)
         ds.store(in_unit(dscores, common))
