@@ -22,12 +22,18 @@ class Failure(NamedTuple):
     reason: str
 
 
+def briefly(error: Exception) -> str:
+    """Both ends of a long message, as a compiler's ends with the cause."""
+    text = f"{type(error).__name__}: {error}"
+    return text if len(text) <= 300 else f"{text[:120]} ... {text[-175:]}"
+
+
 def attempt(function: Callable[[Any], Any], job: Any) -> Any:
     """The job's result, or a `Failure`."""
     try:
         return function(job)
     except Exception as error:
-        return Failure(f"{type(error).__name__}: {error}"[:300])
+        return Failure(briefly(error))
 
 
 def _end_with_the_parent() -> None:

@@ -38,9 +38,9 @@ def test_only_compiled_kernels_are_checked_in_one_dtype():
     assert found == [["bfloat16"], *[["bfloat16", "float16", "float32"]] * 2]
 
 
-def test_rows_that_share_kernels_take_turns():
+def test_long_rows_go_first_and_those_that_share_kernels_take_turns():
     jobs = [self_check.Job(name, "float16") for name in ("kda", "kda_decode", "kda_l2", "gla", "conv")]
-    assert [job.name for job in self_check.spread(jobs)] == ["kda", "gla", "conv", "kda_l2", "kda_decode"]
+    assert [job.name for job in self_check.spread(jobs)] == ["kda", "gla", "kda_l2", "conv", "kda_decode"]
 
 
 def test_check_says_what_it_leaves_out(capsys):

@@ -17,6 +17,7 @@ from fla_edu.bench.first_call import compile_all
 from fla_edu.bench.results import FORMAT, INTERRUPTED, Results, versions
 from fla_edu.bench.rivals import RIVALS
 from fla_edu.contract.catalogue import OPERATORS
+from fla_edu.workers import briefly
 
 
 def _floors(cases: list[Case], ceilings: dict[str, float]) -> list[dict[str, Any]]:
@@ -51,7 +52,7 @@ def _measured(cases: list[Case], seconds: dict[Case, float | None]) -> list[dict
                 rows[case] = case._asdict() | figures(case) | first_call
             except Exception as error:
                 stopping.raise_if_asked()  # which may be why it failed
-                rows[case]["failed"] = f"{type(error).__name__}: {error}"[:300]
+                rows[case]["failed"] = briefly(error)
             torch.cuda.empty_cache()  # a library that loads its kernels late cannot take memory from PyTorch's cache
     stopping.postpone()
     return list(rows.values())

@@ -93,14 +93,19 @@ def processes(jobs: int, device: torch.device, backend: str) -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // workers.PROCESS_BYTES, jobs // 3))
 
 
+def _rank(job: Job) -> int:
+    """Kernels that solve or take levels compile for most of a minute, and those that decode for seconds."""
+    op = OPERATORS.get(job.name)
+    return 1 if op is None else 2 if op.decodes else 0 if op.erases or op.per_channel or op.reflects else 1
+
+
 def spread(jobs: Sequence[Job]) -> list[Job]:
-    """Rows of one variant share kernels, which two processes at once would both compile. So they take turns."""
+    """The longest first. Rows of one variant share kernels, which two processes would both compile: they take turns."""
     groups: dict[object, list[Job]] = {}
     for job in jobs:
         kernels = OPERATORS[job.name].variant.chunk if job.name in OPERATORS else job.name
-        groups.setdefault((kernels, job.dtype, job.name.endswith("_decode")), []).append(job)
-    turns = [job for turn in itertools.zip_longest(*groups.values()) for job in turn if job]
-    return sorted(turns, key=lambda job: job.name.endswith("_decode"))  # those are quick, and fill the gaps at the end
+        groups.setdefault((kernels, job.dtype, _rank(job)), []).append(job)
+    return sorted((job for turn in itertools.zip_longest(*groups.values()) for job in turn if job), key=_rank)
 
 
 def run(
