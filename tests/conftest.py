@@ -76,6 +76,7 @@ def unreplayed(monkeypatch):
     A replay leaves out the launches that only compile, and on a GPU has addresses for arguments.
     """
     monkeypatch.setattr(replay, "MOST", 0)
+    monkeypatch.setattr(replay.Recordings, "get", lambda *_: None)  # an earlier test may have left one
 
 
 @pytest.fixture

@@ -62,19 +62,14 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
 
 
 def test_the_stored_runs():
-    """None of their rows failed. They lack two of the peer's layers, pools of one sequence, and four other rows."""
-    stored, on_h200 = results.load(), results.load(results.STORED_H200)
+    """None of their rows failed. They lack two of the peer's layers."""
+    stored, newest, on_h200 = map(results.load, results.EVERY_STORED)
     assert "H100" in stored.card and "H200" in on_h200.card
-    hopper = results.load(results.STORED_HOPPER)
-    corners, newest = results.load(results.STORED_CORNERS), results.load(results.STORED_NEWEST)
-    assert corners.card == newest.card == hopper.card and newest.versions["triton"] != corners.versions["triton"]
-    every = on_h200.rows + stored.rows + hopper.rows + newest.rows + corners.rows
-    rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in every}
-    stored.shapes |= on_h200.shapes | hopper.shapes | corners.shapes
-    missing = set(cases.select(peer=True)) - set(rows)
-    missing -= {x for x in missing if x[:2] == ("gated_delta_l2", "train") and x.contender in cases.RIVALS}
-    missing -= {x for x in missing if x.contender == "portable" and x.shape in ("qwen_packed", "qwen_half")}
-    assert {x.entry or (x.shape, x.contender) for x in missing} == {"Mamba2", "Attention", ("decode1", "pooled")}
+    assert stored.card == newest.card and newest.versions["triton"] != stored.versions["triton"]
+    rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in on_h200.rows + stored.rows}
+    assert len(rows) == len(on_h200.rows) + len(stored.rows)
+    stored.shapes |= on_h200.shapes
+    assert {case.entry for case in set(cases.select(peer=True)) - set(rows)} == {"Mamba2", "Attention"}
     assert [case for case, row in rows.items() if "failed" in row] == []
     usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
     ours = [row for case, row in usual.items() if case.contender == "fla_edu"]
@@ -85,52 +80,30 @@ def test_the_stored_runs():
 
 
 def errors_beside_the_peers(variant, shape):
-    rows = {row["contender"]: row for row in results.load().rows if (row["variant"], row["shape"]) == (variant, shape)}
+    rows = {row["contender"]: row for row in STORED.rows if (row["variant"], row["shape"]) == (variant, shape)}
     assert all(map(math.isfinite, rows["fla_edu"]["errors"].values()))
     return rows["fla_edu"]["errors"], rows["fla-core"]["errors"]
 
 
-def on_every_shape(*variants):
-    places = [(variant, shape) for variant in variants for shape in cases.VARIANTS[variant].shapes]
-    places = [place for place in places if place[1] not in (*cases.DELTA, *cases.QWEN, *cases.BOUNDED, "kimi", "half")]
-    return pytest.mark.parametrize(("variant", "shape"), places)
+STORED = results.load()
+BESIDE = [row for row in STORED.rows if row["contender"] == "fla_edu" and STORED.speed_up(row, "forward_ms")]
 
 
-@on_every_shape("delta", "gated_delta", "kda", "kda_l2", "oja", "path", "gla_decode", "kda_decode", "oja_decode")
+@pytest.mark.parametrize(("variant", "shape"), [(row["variant"], row["shape"]) for row in BESIDE if "errors" in row])
 def test_each_error_beside_the_peers(variant, shape):
     ours, peers = errors_beside_the_peers(variant, shape)
-    assert ours
     assert [name for name, error in ours.items() if not error <= 1.5 * peers[name]] == []
 
 
-LATER = [row for path in results.EVERY_STORED[1:4] for row in results.load(path).rows]
-PEERS = {(x["variant"], x["shape"]): x for x in results.load().rows + LATER if x["contender"] == "fla-core"}
-OURS = [x for x in LATER if x["contender"] == "fla_edu" and "errors" in x and (x["variant"], x["shape"]) in PEERS]
-
-
-@pytest.mark.parametrize("row", OURS, ids=lambda row: f"{row['variant']}-{row['shape']}")
-def test_later_errors_beside_the_peers(row):
-    """The inputs are seeded, so errors from two runs can be compared."""
-    peers = PEERS[row["variant"], row["shape"]]["errors"]
-    assert [name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]] == []
-
-
-def test_no_row_in_float16_is_slower_than_the_peers():
-    stored = results.load(results.STORED_CORNERS)
-    rows = [row for row in stored.rows if (row["shape"], row["contender"]) == ("half", "fla_edu")]
-    assert len(rows) == 13 and min(stored.speed_up(row, key) for row in rows for key in ("forward_ms", "train_ms")) > 1
+def test_no_row_is_slower_than_the_peers():
+    speed_ups = [STORED.speed_up(row, key) for row in BESIDE for key in ("forward_ms", results.time_key(row))]
+    assert len(speed_ups) > 200 and min(speed_ups) > 1
 
 
 def test_float16_keeps_its_digits():
     """Rounding a result to bfloat16 would alone give 1.7e-3."""
-    rows = [row for row in LATER if (row["shape"], row["contender"]) == ("half", "fla_edu")]
-    assert len(rows) > 10 and max(error for row in rows for error in row["errors"].values()) < 1e-3
-
-
-@on_every_shape("gla")
-def test_the_worst_error_beside_the_peers(variant, shape):
-    ours, peers = errors_beside_the_peers(variant, shape)
-    assert max(ours.values()) <= 1.5 * max(peers.values())
+    rows = [row for row in BESIDE if row["shape"] == "half"]
+    assert len(rows) == 13 and max(error for row in rows for error in row["errors"].values()) < 1e-3
 
 
 def test_thousands_of_reflections_beside_the_peer():

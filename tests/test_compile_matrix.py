@@ -7,8 +7,10 @@ import pytest
 import shipped
 import torch
 import triton
+import triton.language as tl
 from descriptors import disassemble, suspects
 from offline import CARDS, compiling
+from rings import refilled_too_soon
 from support import everything
 
 from fla_edu import ops
@@ -19,6 +21,7 @@ from fla_edu.ops.common import l2norm
 from fla_edu.ops.fused.conv import convolve
 from fla_edu.ops.fused.rotary import rotate
 from fla_edu.runtime.backend import OLDEST_WITH_TENSOR_MEMORY, triton_release
+from fla_edu.runtime.launch import launch
 
 pytestmark = pytest.mark.full
 TENSOR_MEMORY = 512  # columns
@@ -81,6 +84,7 @@ def compile_and_check(architecture, names, shape, dtype, fused=False):
     at_risk = {binary.hash: binary for binary in binaries if "wgmma" in binary.asm["ptx"]}  # disassembling is slow
     assert bool(at_risk) == (architecture == 90)
     assert [binary.name for binary in at_risk.values() if suspects(disassemble(binary))] == []
+    assert [binary.name for binary in at_risk.values() if refilled_too_soon(binary.asm["ttgir"])] == []
     return binaries
 
 
@@ -147,3 +151,22 @@ def test_every_setting(architecture, name, dtype, K, V):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_every_kernel_on_every_card(architecture, dtype):
     test_every_kernel_with_its_largest_tiles(architecture, dtype)
+
+
+@triton.jit
+def two_readers(x, y, out, T):
+    t, c = tl.arange(0, 64), tl.arange(0, 128)
+    total, sums = tl.zeros((128, 64), tl.float32), tl.zeros((128,), tl.float32)
+    for n in range(T):
+        tile = tl.load(x + (64 * n + t[:, None]) * 128 + c[None, :])
+        sums += tl.sum(tile.to(tl.float32), 0)
+        total = tl.dot(tl.trans(tile), tl.load(y + (64 * n + t[:, None]) * 64 + t[None, :]), total)
+    tl.store(out + c[:, None] * 64 + t[None, :], total + sums[:, None])
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.9"), reason="only this release is known to have the race")
+def test_the_search_finds_a_ring_that_is_refilled_too_soon():
+    x = torch.empty(8192, dtype=torch.bfloat16)
+    with compiling(90) as binaries:
+        launch(two_readers, 1, x.device, x, x, x.float(), 3, num_warps=4, num_stages=3)
+    assert len(refilled_too_soon(binaries[0].asm["ttgir"])) == 1

@@ -30,7 +30,8 @@ def test_example(example, tmp_path, monkeypatch):
 
 TITLES = {"retention": "retention", "simple_gla": "simple GLA", "based": "Based"}
 TITLES |= {"delta": "delta rule", "gated_delta": "gated delta rule"}
-TITLES |= {"gla": "GLA", "kda": "KDA", "oja": "gated Oja rule"}
+TITLES |= {"gla": "GLA", "kda": "KDA", "oja": "gated Oja rule", "path": "PaTH"}
+TITLES |= {"dplr": "DPLR (RWKV-7)", "gdn2": "Gated DeltaNet-2", "comba": "Comba"}
 LAYERS = {"Gated DeltaNet": "gated_delta", "KDA": "kda", "DeltaNet": "delta", "GLA": "gla", "RetNet": "retention"}
 LAYERS |= {"linear attention": "linear", "Based": "based", "PaTH": "path"}
 
@@ -46,18 +47,19 @@ def test_headline_layers():
     assert {title for title, *_ in rows} == {*LAYERS}
     for title, kind, card, cells in rows:
         place = f"{LAYERS[title]}_layer", kind.replace("packed", "documents")
-        run = {"H100": results.STORED_HOPPER, "H200": results.STORED_H200}[card]
+        run = {"H100": results.STORED, "H200": results.STORED_H200}[card]
         ours, peer, our_memory, its_memory = times_and_memory(run, *place)
         assert cells == f"{ours:.2f} | {peer:.2f} | {peer / ours:.2f}x | {our_memory / its_memory:.0%}"
 
 
 @pytest.mark.parametrize("variant", TITLES)
-@pytest.mark.parametrize("shape", ["train", "long"])
-def test_headline_figures(variant, shape):
-    ours, peer, our_memory, its_memory = times_and_memory(results.STORED, variant, shape)
-    B, T, *_ = cases.shape_of(variant, shape)
-    cells = f"{ours:.2f} | {peer:.2f} | {peer / ours:.1f}x | {our_memory / its_memory:.0%}"
-    assert f"| {TITLES[variant]} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()
+def test_headline_figures(variant):
+    ours, peer, our_memory, its_memory = times_and_memory(results.STORED, variant, "train")
+    long, its_long, *_ = times_and_memory(results.STORED, variant, "long")
+    portable = results.load().best(variant, "train", "portable", "train_ms")
+    cells = [TITLES[variant], f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.1f}x", f"{our_memory / its_memory:.0%}"]
+    cells += [f"{its_long / long:.1f}x" if long else "", f"{peer / portable:.1f}x" if portable else ""]
+    assert f"| {' | '.join(cells)} |" in (ROOT / "README.md").read_text()
 
 
 RIVALS = {"flash-qla": "FlashQLA", "flashinfer-python": "FlashInfer", "nvidia-cudnn-frontend": "cuDNN"}
@@ -72,12 +74,10 @@ RIVALS = {"flash-qla": "FlashQLA", "flashinfer-python": "FlashInfer", "nvidia-cu
         ("KDA", "kda", "train"),
         ("KDA, GLM's gate", "kda", "bounded"),
         ("KDA, GLM's gate", "kda", "bounded_long"),
-        ("GLA", "gla", "train"),
-        ("gated Oja rule", "oja", "train"),
     ],
 )
 def test_headline_figures_of_hoppers_kernels(title, variant, shape):
-    best, (B, T, *_) = results.load(results.STORED_HOPPER).best, cases.shape_of(variant, shape)
+    best, (B, T, *_) = results.load().best, cases.shape_of(variant, shape)
 
     def times(who):
         return " / ".join(f"{ms:.2f}" for key in ("forward_ms", "train_ms") if (ms := best(variant, shape, who, key)))
@@ -85,18 +85,6 @@ def test_headline_figures_of_hoppers_kernels(title, variant, shape):
     rivals = "; ".join(f"{name} {times(who)}" for who, name in RIVALS.items() if times(who))
     row = f"| {title} | {B} x {T:,} | {times('fla_edu')} | {times('fla-core')} | {rivals} |"
     assert row in (ROOT / "README.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("title", "variant", "shape"),
-    [("PaTH, in float16", "path", "half"), ("DPLR (RWKV-7)", "dplr", "train"),
-     ("DPLR (RWKV-7)", "dplr", "long"), ("Gated DeltaNet-2", "gdn2", "train"), ("Comba", "comba", "train")],
-)
-def test_headline_figures_of_path_and_dplr(title, variant, shape):
-    ours, peer, our_memory, its_memory = times_and_memory(results.STORED_CORNERS, variant, shape)
-    B, T, *_ = cases.shape_of(variant, shape)
-    cells = f"{ours:.2f} | {peer:.2f} | {peer / ours:.1f}x | {our_memory / its_memory:.0%}"
-    assert f"| {title} | {B} x {T:,} | {cells} |" in (ROOT / "README.md").read_text()
 
 
 def test_headline_decoding_and_training():

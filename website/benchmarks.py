@@ -21,10 +21,7 @@ BESIDE_THE_PEER = {
     "layers": (cases.LAYERS, "Layer"), "fused": (cases.FUSED, "Function"), "hosted": (cases.HOSTED, "Model"),
 }
 
-OTHER_RUNS = {  # by the prefix of a comment
-    "h200": results.STORED_H200, "hopper": results.STORED_HOPPER, "corners": results.STORED_CORNERS,
-    "newest": results.STORED_NEWEST,
-}
+OTHER_RUNS = {"h200": results.STORED_H200, "newest": results.STORED_NEWEST}  # by the prefix of a comment
 
 _stored = functools.cache(results.load)
 
@@ -150,7 +147,7 @@ def _float16(stored: results.Results) -> str:
 
 
 def _releases(stored: results.Results) -> str:
-    rows, oldest = [], _stored(results.STORED_CORNERS)
+    rows, oldest = [], _stored(results.STORED)
     for place in ((row["variant"], row["shape"], "fla_edu") for row in stored.rows if row["contender"] == "fla_edu"):
         times = _both_passes(stored, place)
         rows.append([*place[:2], _pair(times), _pair(map(truediv, times, _both_passes(oldest, place)), "x")])
@@ -160,16 +157,24 @@ def _releases(stored: results.Results) -> str:
 def _beside(stored: results.Results, variants: Collection[str], others: list[str]) -> str:
     places = [(row["variant"], row["shape"]) for row in stored.rows if row["contender"] == "fla_edu"]
     rows = []
-    for place in (place for place in places if place[0] in variants and place[1] != "half"):
+    for place in (place for place in places if place[0] in variants and place[1] in ("train", "long", "wide")):
         ours, *theirs = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "fla-core", *others))
         if theirs[0]:
             rows.append([*place, _pair(ours), *map(_pair, theirs), f"**{_pair(map(truediv, theirs[0], ours), 'x')}**"])
     return _table(["Operator", "Shape", "fla_edu", "fla-core", *others, "Speed-up over fla-core"], rows, 2)
 
 
+def _portable(stored: results.Results) -> str:
+    rows = []
+    for place in ((row["variant"], row["shape"]) for row in stored.rows if row["contender"] == "portable"):
+        ours, portable = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "portable"))
+        rows.append([*place, _pair(ours), _pair(portable), _pair(map(truediv, portable, ours), "x")])
+    return _table(["Operator", "Shape", "Hopper's own", "Portable", "Speed-up"], rows, 2)
+
+
 def _pools(stored: results.Results) -> str:
     rows = []
-    for row in (row for row in stored.rows if row["contender"] == "pooled"):
+    for row in (row for row in stored.rows if (row["shape"], row["contender"]) == ("decode256", "pooled")):
         plain = _figure(stored, (row["variant"], row["shape"], "fla_edu"), "forward_ms", ".0f", 1e3)
         share = f"{stored.of_the_floor(row, 'forward_ms'):.0%}"
         rows.append([row["variant"].removesuffix("_decode"), plain, f"{1e3 * row['forward_ms']:.0f}", share])
@@ -210,6 +215,7 @@ def _fill(what: str) -> str:
         return f"{stored.describe()}; measured on {stored.date}. The card reached {rates}.{notes}"
     own = {"summary": _summary, "decoding": _decoding, "models": _models, "shards": _shards}
     own |= {"pools": _pools, "rivals": _rivals, "float16": _float16, "releases": _releases}
+    own["portable"] = _portable
     own["path"] = functools.partial(_beside, variants=["path"], others=["softmax"])
     own["dplr"] = functools.partial(_beside, variants=["dplr", "gdn2", "comba"], others=[])
     if what in own:
@@ -233,13 +239,8 @@ def _fill(what: str) -> str:
 def figures_of(function: str) -> str:
     """The address of the stored figures for a function of `fla_edu.ops`, or "" if there are none."""
     named = [name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers)]
-    headings = {
-        results.STORED_HOPPER: "hoppers-own-kernels", results.STORED_CORNERS: "every-figure-of-that-run",
-        results.STORED: "all-figures", results.STORED_H200: "the-h200s-figures",
-    }
-    for path, heading in headings.items():
+    for path, heading in (results.STORED, "all-figures"), (results.STORED_H200, "the-h200s-figures"):
         stored = {row["variant"] for row in _stored(path).rows}
-        stored -= {name for name in stored if name.endswith("_decode") and path == results.STORED_HOPPER}  # only pools
         for name in *named, UNLIKE_THE_PEERS.get(function):
             if name in stored:
                 return f"benchmarks.md?operator={name}#{heading}"

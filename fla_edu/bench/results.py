@@ -13,11 +13,9 @@ from fla_edu.bench.cases import FUSED
 FORMAT = 1
 INTERRUPTED = "interrupted"  # in place of an exception, for a case that the run never reached
 STORED = Path(__file__).with_name("h100")  # a folder of runs
-STORED_H200 = STORED.with_name("h200")  # whole layers, and what else the H100's runs lack
-STORED_HOPPER = STORED.with_name("hopper")  # Hopper's own kernels beside their rivals, and pools, on an H100
-STORED_CORNERS = STORED.with_name("corners")  # float16, PaTH, and DPLR with its relatives, on an H100
-STORED_NEWEST = STORED.with_name("newest")  # the operators of that run, on the same card under the newest Triton
-EVERY_STORED = STORED, STORED_HOPPER, STORED_CORNERS, STORED_NEWEST, STORED_H200
+STORED_NEWEST = STORED.with_name("newest")  # the operators on the same card, under the newest Triton
+STORED_H200 = STORED.with_name("h200")  # the layers and functions that the H100's runs lack
+EVERY_STORED = STORED, STORED_NEWEST, STORED_H200
 
 Row = dict[str, Any]
 

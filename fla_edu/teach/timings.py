@@ -14,6 +14,7 @@ NAMES = {
     "fla-core": "fla-core",
     "floor": "roofline floor",
     "softmax": "softmax attention",
+    "portable": "fla_edu, portable",
     "torch": "chunked PyTorch",
     "unsplit": "fla_edu, not split",
     "sharded": "as a middle rank",
@@ -81,8 +82,7 @@ def timings(
     peer: bool = False,
 ) -> Picture:
     """A bar for each contender. `peer` also times fla-core on the reader's GPU, which compiles for minutes."""
-    stored = results.load(results.STORED_CORNERS if variant == "path" else results.STORED)
-    key = "train_ms" if backward else "forward_ms"
+    stored, key = results.load(), "train_ms" if backward else "forward_ms"
     known = [stored.best(variant, shape, contender, key) for contender in contenders]
     series: dict[str, Sequence[float | None]] = {stored.card: known}
     if has_gpu():

@@ -25,6 +25,7 @@ from fla_edu.ops.common.pieces import VARYING
 from fla_edu.ops.common.products import dot, precisely, product, rounded
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Buffer, Constant, View, optional_view, peel
+from fla_edu.ops.common.workarounds import finish_products
 from fla_edu.ops.common.wy import nonzero
 from fla_edu.ops.engine.call import Call, Plan
 from fla_edu.ops.engine.states import load_state
@@ -107,6 +108,7 @@ def channel_gradients_kernel(
                 dk_guessT, dkk = dot(state, tl.trans(dv), dk_guessT, plan.PRECISION), dot(dv, uT, dkk, plan.PRECISION)
             dkT = dot(dstate, uT, dkT, plan.PRECISION)
             passing += tl.sum(state.to(tl.float32) * dstate, 1)
+            finish_products(dkT)
 
         # 1. Their decays. An output has the gradient `scale * do`, and a guess `-dv`.
         like = tl.zeros((1,), known.states.dtype.element_ty)

@@ -16,6 +16,16 @@ def spare_a_buffer(x: tl.tensor) -> None:
 
 
 @triton.jit
+def finish_products(total: tl.tensor) -> None:
+    """Does nothing to the float32 `total`, and makes a loop's turn wait for the products up to that one.
+
+    On Hopper, Triton leaves a sum's product in flight until the next turn. If one of its tiles has another reader too,
+    that tile has no spare buffer, and the prefetching overwrites it meanwhile. `tests/rings.py` looks for that.
+    """
+    tl.inline_asm_elementwise("", "=r,r", [total], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
 def plus(v: tl.tensor, x: tl.tensor) -> tl.tensor:
     """`v + x`, computed as `v @ I + x`.
 

@@ -17,8 +17,6 @@ from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
-NARROWEST = tl.constexpr(16)  # the columns of the smallest product
-
 
 @triton.jit(do_not_specialize=VARYING)
 def path_attention_kernel(
@@ -39,11 +37,10 @@ def path_attention_kernel(
         units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
         j, columns = tl.arange(0, plan.COLUMNS), tl.arange(0, plan.BV)
-        ones = tl.full((plan.COLUMNS, NARROWEST), 1.0, tl.float32).to(v_in.data.dtype.element_ty)
         q = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
         from_start = tl.load(chunk_row(saved.from_start, chunk, plan))
         highest = tl.load(chunk_row(saved.lse, chunk, plan))
-        weight = tl.full((plan.CHUNK, NARROWEST), 1 / LOWER, tl.float32)
+        weight = tl.full((plan.CHUNK,), 1 / LOWER, tl.float32)
         o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * (1 / LOWER)
         for level in range(top):
             m = meeting(chunk, level, True, plan)
@@ -60,9 +57,9 @@ def path_attention_kernel(
                     scores = units.score * matmul(q, tl.trans(k)) + tl.load(to_end + first + j)[None, :]
                     higher = tl.maximum(highest, tl.max(scores, 1) + from_start)
                     weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
-                    shrink = tl.exp2(highest - higher)[:, None]
-                    weight = matmul(weights, ones, shrink * weight)  # as rounded, so that `o` is a true mean
-                    o = matmul(weights, v, shrink * o)
+                    shrink = tl.exp2(highest - higher)
+                    weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded: `o` is a true mean
+                    o = matmul(weights, v, shrink[:, None] * o)
                     highest = higher
 
                 # 7. The queries cross the block, if more keys lie beyond it.
@@ -70,15 +67,14 @@ def path_attention_kernel(
                     q = matmul(q, tl.load(matrix(saved.products, m.node.product, plan))).to(q.dtype)
                     from_start += tl.load(saved.totals + m.node.total)
 
-        total = tl.max(weight, 1)  # its columns are all the same
-        o *= (1 / total)[:, None]
+        o *= (1 / weight)[:, None]
         final = chunk.number >> top == 0
         if final:
             store_chunk(out, chunk, plan.V, o, plan)
         if (keep != 0) | ~final:
             tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
             tl.store(chunk_tile(saved.o, chunk, plan.BV, plan), o)
-            tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(total * LOWER))
+            tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(weight * LOWER))
 
 
 def attend(

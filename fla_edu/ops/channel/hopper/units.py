@@ -17,7 +17,7 @@ from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.common.products import float16_unit, halves
 from fla_edu.ops.common.wy import SMALLEST_BETA
 from fla_edu.ops.engine.hopper.copies import whole_rows
-from fla_edu.ops.engine.hopper.machine import CHUNK, operand, wide
+from fla_edu.ops.engine.hopper.machine import CHUNK, HALF_ROWS, operand, wide
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.runtime.gluon import Shared, constexpr_function, gl, jit
 
@@ -25,6 +25,7 @@ HALF_REACH = gl.constexpr(11.0)
 LIFT = gl.constexpr(10.0)  # the powers of two that the inputs gain in a chunk that takes every level
 UNEVEN = gl.constexpr(2.0**-8)  # a row or a channel below this much of the largest would lose digits to a factor
 FAINTEST = gl.constexpr(2.0**-28)  # of the largest `q` times the largest `k`: no bound on the scores counts as smaller
+BY_CHANNEL = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # a warp has 16 whole rows
 LEAST = gl.constexpr(2.0**-46)  # unit of a level's product. Its total is in that unit, times up to `2 ** REACH`
 
 
@@ -54,15 +55,18 @@ def unless_zero(x: tl.tensor) -> tl.tensor:
 
 @jit
 def sizes(tile: Shared) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The largest entry of each channel, and of all; and flags, of which one is set if the tile is uneven."""
-    entries = gl.full([16, WIDTH], 0.0, gl.float32, whole_rows(WIDTH))
-    rows = gl.full([16], float("inf"), gl.float32, gl.SliceLayout(1, whole_rows(WIDTH)))
-    for first in gl.static_range(0, CHUNK, 16):
-        band = gl.abs(wide(tile.slice(first, 16).load(whole_rows(WIDTH))))
-        entries, rows = gl.maximum(entries, band), gl.minimum(rows, unless_zero(gl.max(band, 1)))
-    channels = gl.max(entries, 0)
-    largest = gl.maximum(gl.max(channels, 0), 2.0**-24)
-    return channels, largest, gl.minimum(rows, gl.min(unless_zero(channels), 0)) < UNEVEN * largest
+    """The largest entry of each channel, and of all; and flags, of which one is set if the tile is uneven.
+
+    It reads the tile twice, so that each maximum stays almost within a thread.
+    """
+    entries = gl.full([CHUNK, 64], 0.0, gl.float32, HALF_ROWS)
+    for first in gl.static_range(0, WIDTH, 64):
+        entries = gl.maximum(entries, gl.abs(wide(tile.slice(first, 64, dim=1).load(HALF_ROWS))))
+    rows = unless_zero(gl.max(entries, 1))
+    channels = gl.max(gl.abs(wide(tile.load(BY_CHANNEL))), 0)
+    largest = gl.maximum(gl.max(channels.to(gl.int32, bitcast=True), 0).to(gl.float32, bitcast=True), 2.0**-24)
+    least = gl.min(unless_zero(channels).to(gl.int32, bitcast=True), 0).to(gl.float32, bitcast=True)
+    return channels, largest, gl.minimum(rows, least) < UNEVEN * largest
 
 
 @jit

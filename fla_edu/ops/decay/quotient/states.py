@@ -114,7 +114,8 @@ def quotient_summarise_kernel(
                 writers, unit = divided(writers, load_tokens(inverse, piece.batch, head, rows))
                 z -= unit * tl.sum(load_tokens(shift, piece.batch, head, rows)[:, None] * writers, 0)
             else:
-                z += tl.sum(writers.to(tl.float32), 0)
+                # As a product, so that only the tensor cores read the tile: see `workarounds.finish_products`.
+                z += tl.max(tl.dot(tl.trans(writers), tl.full((tiles.CHUNK, 16), 1.0, writers.dtype)), 1)
             state = unit * tl.dot(tl.trans(writers), written, state * (1 / unit))
         index = (piece.cut - 1 if sums.REVERSE else piece.cut) * H + head
         tl.store(entries(sums.carries, sums, index, keys[:, None], values[None, :]), state, inside)
