@@ -166,7 +166,7 @@ def test_a_huge_token_costs_the_others_no_digits(rule, large):
         check_beside_a_huge_token(OPERATORS[rule], large, SHORT)
 
 
-@pytest.mark.parametrize("rule", ["gla", "kda", "oja"])
+@rules
 @pytest.mark.parametrize("pair", PAIRS)
 def test_channels_of_very_different_sizes(rule, pair):
     with on_hopper():

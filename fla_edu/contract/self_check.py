@@ -96,7 +96,9 @@ def processes(jobs: int, device: torch.device, backend: str) -> int:
 def _rank(job: Job) -> int:
     """Kernels that solve or take levels compile for most of a minute, and those that decode for seconds."""
     op = OPERATORS.get(job.name)
-    return 1 if op is None else 2 if op.decodes else 0 if op.erases or op.per_channel or op.reflects else 1
+    if op and op.decodes:
+        return 2
+    return 0 if op and (op.erases or op.per_channel or op.reflects) else 1
 
 
 def spread(jobs: Sequence[Job]) -> list[Job]:

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fla_edu.ops.channel.hopper.kept import KeptChunks, kept_tile
 from fla_edu.ops.channel.hopper.raw import quickly_activated
-from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
+from fla_edu.ops.channel.hopper.shapes import ROWS, TILE, WIDTH
 from fla_edu.ops.channel.hopper.spans import TOP
 from fla_edu.ops.channel.hopper.units import reach, with_roots
 from fla_edu.ops.channel.levels import stretched
@@ -19,8 +19,7 @@ from fla_edu.ops.engine.hopper.machine import CHUNK, TOKENS, note, noted, prefet
 from fla_edu.ops.engine.hopper.states import kept_index
 from fla_edu.runtime.gluon import Shared, gl, jit
 
-ROWS = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # each warp has 16 whole rows
-QUARTERS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # and of those, one sum for each channel
+QUARTERS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # one sum of `ROWS` for each channel
 
 
 class Gates(NamedTuple):

@@ -11,6 +11,7 @@ STATE = gl.constexpr(in_rows(WIDTH.value, WIDTH.value))
 TILE = gl.constexpr(in_rows(WIDTH.value, CHUNK.value))  # its columns are tokens
 WIDE = gl.constexpr(in_columns(8, WIDTH.value))  # its rows are
 SQUARE = gl.constexpr(in_columns(8, CHUNK.value))
+ROWS = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # for a mover: each warp has 16 whole rows
 
 
 @jit

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fla_edu.ops.channel.hopper.shapes import TILE, WIDTH
+from fla_edu.ops.channel.hopper.shapes import ROWS, TILE, WIDTH
 from fla_edu.ops.channel.levels import REACH
 from fla_edu.ops.common.products import float16_unit, halves
 from fla_edu.ops.common.wy import SMALLEST_BETA
@@ -25,7 +25,6 @@ HALF_REACH = gl.constexpr(11.0)
 LIFT = gl.constexpr(10.0)  # the powers of two that the inputs gain in a chunk that takes every level
 UNEVEN = gl.constexpr(2.0**-8)  # a row or a channel below this much of the largest would lose digits to a factor
 FAINTEST = gl.constexpr(2.0**-28)  # of the largest `q` times the largest `k`: no bound on the scores counts as smaller
-BY_CHANNEL = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # a warp has 16 whole rows
 LEAST = gl.constexpr(2.0**-46)  # unit of a level's product. Its total is in that unit, times up to `2 ** REACH`
 
 
@@ -63,7 +62,7 @@ def sizes(tile: Shared) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     for first in gl.static_range(0, WIDTH, 64):
         entries = gl.maximum(entries, gl.abs(wide(tile.slice(first, 64, dim=1).load(HALF_ROWS))))
     rows = unless_zero(gl.max(entries, 1))
-    channels = gl.max(gl.abs(wide(tile.load(BY_CHANNEL))), 0)
+    channels = gl.max(gl.abs(wide(tile.load(ROWS))), 0)
     largest = gl.maximum(gl.max(channels.to(gl.int32, bitcast=True), 0).to(gl.float32, bitcast=True), 2.0**-24)
     least = gl.min(unless_zero(channels).to(gl.int32, bitcast=True), 0).to(gl.float32, bitcast=True)
     return channels, largest, gl.minimum(rows, least) < UNEVEN * largest
