@@ -36,26 +36,25 @@ LAYERS = {"Gated DeltaNet": "gated_delta", "KDA": "kda", "DeltaNet": "delta", "G
 LAYERS |= {"linear attention": "linear", "Based": "based", "PaTH": "path"}
 
 
-def times_and_memory(path, variant, shape):
-    best = results.load(path).best
+def times_and_memory(variant, shape):
+    best = results.load().best
     return [best(variant, shape, who, key) for key in ("train_ms", "peak_mib") for who in ("fla_edu", "fla-core")]
 
 
 def test_headline_layers():
-    pattern = r"^\| ([\w ]+) \| (batch|packed) \| (H\d00) \| (.*) \|$"
+    pattern = r"^\| ([\w ]+) \| (batch|packed) \| (.*) \|$"
     rows = re.findall(pattern, (ROOT / "README.md").read_text(), re.MULTILINE)
     assert {title for title, *_ in rows} == {*LAYERS}
-    for title, kind, card, cells in rows:
+    for title, kind, cells in rows:
         place = f"{LAYERS[title]}_layer", kind.replace("packed", "documents")
-        run = {"H100": results.STORED, "H200": results.STORED_H200}[card]
-        ours, peer, our_memory, its_memory = times_and_memory(run, *place)
+        ours, peer, our_memory, its_memory = times_and_memory(*place)
         assert cells == f"{ours:.2f} | {peer:.2f} | {peer / ours:.2f}x | {our_memory / its_memory:.0%}"
 
 
 @pytest.mark.parametrize("variant", TITLES)
 def test_headline_figures(variant):
-    ours, peer, our_memory, its_memory = times_and_memory(results.STORED, variant, "train")
-    long, its_long, *_ = times_and_memory(results.STORED, variant, "long")
+    ours, peer, our_memory, its_memory = times_and_memory(variant, "train")
+    long, its_long, *_ = times_and_memory(variant, "long")
     portable = results.load().best(variant, "train", "portable", "train_ms")
     cells = [TITLES[variant], f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.1f}x", f"{our_memory / its_memory:.0%}"]
     cells += [f"{its_long / long:.1f}x" if long else "", f"{peer / portable:.1f}x" if portable else ""]

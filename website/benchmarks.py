@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from operator import truediv
+from pathlib import Path
 
 from fla_edu.bench import cases, results
 from fla_edu.bench.rivals import RIVALS
@@ -21,9 +22,13 @@ BESIDE_THE_PEER = {
     "layers": (cases.LAYERS, "Layer"), "fused": (cases.FUSED, "Function"), "hosted": (cases.HOSTED, "Model"),
 }
 
-OTHER_RUNS = {"h200": results.STORED_H200, "newest": results.STORED_NEWEST}  # by the prefix of a comment
 
-_stored = functools.cache(results.load)
+@functools.cache
+def _stored(path: Path) -> results.Results:
+    """With its rows in the benchmark's order, whichever run each is from."""
+    stored, order = results.load(path), [case[:2] for case in cases.select()]
+    stored.rows.sort(key=lambda row: order.index((row["variant"], row["shape"])))
+    return stored
 
 
 @functools.cache
@@ -203,8 +208,8 @@ def _errors(stored: results.Results, shapes: Collection[str], names: list[str]) 
 
 
 def _fill(what: str) -> str:
-    run = what.partition("_")[0]
-    stored, what = _stored(OTHER_RUNS.get(run, results.STORED)), what.removeprefix(f"{run}_" * (run in OTHER_RUNS))
+    stored = _stored(results.STORED_NEWEST if what.startswith("newest_") else results.STORED)
+    what = what.removeprefix("newest_")
     if what in BESIDE_THE_PEER:
         return _beside_the_peer(stored, *BESIDE_THE_PEER[what])
     if what == "machine":
@@ -239,12 +244,9 @@ def _fill(what: str) -> str:
 def figures_of(function: str) -> str:
     """The address of the stored figures for a function of `fla_edu.ops`, or "" if there are none."""
     named = [name for name, x in cases.VARIANTS.items() if function in (peer.split(".")[-1] for peer in x.peers)]
-    for path, heading in (results.STORED, "all-figures"), (results.STORED_H200, "the-h200s-figures"):
-        stored = {row["variant"] for row in _stored(path).rows}
-        for name in *named, UNLIKE_THE_PEERS.get(function):
-            if name in stored:
-                return f"benchmarks.md?operator={name}#{heading}"
-    return ""
+    stored = {row["variant"] for row in _stored(results.STORED).rows}
+    found = [name for name in (*named, UNLIKE_THE_PEERS.get(function)) if name in stored]
+    return f"benchmarks.md?operator={found[0]}#all-figures" if found else ""
 
 
 def files() -> dict[str, bytes]:

@@ -13,9 +13,9 @@ from fla_edu.bench.cases import FUSED
 FORMAT = 1
 INTERRUPTED = "interrupted"  # in place of an exception, for a case that the run never reached
 STORED = Path(__file__).with_name("h100")  # a folder of runs
-STORED_NEWEST = STORED.with_name("newest")  # the operators on the same card, under the newest Triton
-STORED_H200 = STORED.with_name("h200")  # the layers and functions that the H100's runs lack
-EVERY_STORED = STORED, STORED_NEWEST, STORED_H200
+STORED_NEWEST = STORED.with_name("newest")  # the operators on an H100, under the newest Triton
+STORED_H200 = STORED.with_name("h200")  # it has only a lesson's profile
+EVERY_STORED = STORED, STORED_NEWEST
 
 Row = dict[str, Any]
 
@@ -139,6 +139,8 @@ def _of_the_copy_rate(results: Results, row: Row) -> str:
 def table(results: Results) -> list[list[str]]:
     """`HEADER`'s cells for each row, grouped by operator and shape. The speed-up includes any backward."""
     places = list(dict.fromkeys((row["variant"], row["shape"]) for row in results.rows))
+    variants = [variant for variant, _ in places]
+    places.sort(key=lambda place: variants.index(place[0]))  # an operator's shapes may be from several runs
     lines = []
     for row in sorted(results.rows, key=lambda row: places.index((row["variant"], row["shape"]))):
         key = time_key(row)
