@@ -70,9 +70,9 @@ def test_the_stored_runs():
     lacking = set(cases.select(peer=True)) - set(rows)
     lacking -= set(cases.select(["gla_layer", "path_layer", "conv"], ["documents"], peer=True))
     assert {case.entry for case in lacking} == {"Mamba2", "Attention"}
-    assert [case for case, row in rows.items() if "failed" in row] == []
-    usual = {case: row for case, row in rows.items() if case.shape not in cases.ILL_CONDITIONED}
-    ours = [row for case, row in usual.items() if case.contender == "fla_edu"]
+    every = stored.rows + newest.rows
+    assert [row for row in every if "failed" in row] == []
+    ours = [row for row in every if row["contender"] == "fla_edu" and row["shape"] not in cases.ILL_CONDITIONED]
     assert 0 < max(error for row in ours for error in row.get("errors", {}).values()) < 1e-2
     for variant, name, *_ in rows:
         shape = stored.shapes.get(f"{variant}/{name}", stored.shapes[name])
@@ -87,12 +87,21 @@ def errors_beside_the_peers(variant, shape):
 
 STORED = results.load()
 BESIDE = [row for row in STORED.rows if row["contender"] == "fla_edu" and STORED.speed_up(row, "forward_ms")]
+NEWEST = [row for row in results.load(results.STORED_NEWEST).rows if row["contender"] == "fla_edu"]
 
 
 @pytest.mark.parametrize(("variant", "shape"), [(row["variant"], row["shape"]) for row in BESIDE if "errors" in row])
 def test_each_error_beside_the_peers(variant, shape):
     ours, peers = errors_beside_the_peers(variant, shape)
+    assert ours
     assert [name for name, error in ours.items() if not error <= 1.5 * peers[name]] == []
+
+
+@pytest.mark.parametrize("row", NEWEST, ids=lambda row: f"{row['variant']}-{row['shape']}")
+def test_each_error_under_the_newest_triton(row):
+    """The inputs are seeded, so errors from two runs can be compared."""
+    _, peers = errors_beside_the_peers(row["variant"], row["shape"])
+    assert [name for name, error in row["errors"].items() if not error <= 1.5 * peers[name]] == []
 
 
 def test_no_row_is_slower_than_the_peers():
