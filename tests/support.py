@@ -141,10 +141,10 @@ def check(op, x, backend, **options):
     return {name for name, programs, _ in launches if programs}
 
 
-def kernels_and_definition(op, x, weights):
-    """The outputs and gradients of each."""
-    with running_on("triton"):
-        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
+def got_and_wanted(op, x, weights, backend="triton"):
+    """The outputs and gradients of a back end, and those of the definition."""
+    with running_on(backend):
+        got = compare.with_gradients(lambda x: op(x, backend=backend), x, weights)
     want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
     return got, want
 
@@ -167,7 +167,7 @@ def check_beside_a_huge_token(op, large, shape=SMALL):
     weights["o"][:, token] *= large == "o"
     if "beta" in x:
         x["beta"][:, -1] = 0
-    got, want = kernels_and_definition(op, x, weights)
+    got, want = got_and_wanted(op, x, weights)
     names = [name for name in want if want[name].shape[:2] == x["v"].shape[:2]]
     assert {"o", "dq", "dk", "dv"} <= set(names)
     assert_close(*({name: y[name][:, 1:-1] for name in names} for y in (got, want)), TOLERANCE[torch.float16])
@@ -190,7 +190,7 @@ def check_with_uneven_channels(op, pair, shape=SMALL):
         factors |= dict.fromkeys(("beta", "b"), 4096.0**-2)
     x = {name: (t * factors.get(name, 1)).to(t.dtype) for name, t in x.items()}
     weights = {"o": x.pop("o")}
-    got, want = kernels_and_definition(op, x, weights)
+    got, want = got_and_wanted(op, x, weights)
     errors = {
         name: ((got[name] - y).norm() - (y.to(got[name].dtype) - y).norm()) / y.norm()
         for name, y in want.items()

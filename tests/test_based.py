@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support import DEVICE, SMALL, assert_close, assert_within, backends, check, draw, dtypes, operators, running_on
+from support import (
+    DEVICE,
+    SMALL,
+    assert_close,
+    assert_within,
+    backends,
+    check,
+    draw,
+    dtypes,
+    got_and_wanted,
+    operators,
+    running_on,
+)
 
 from fla_edu import ops
 from fla_edu.contract import compare, inputs
@@ -138,9 +150,7 @@ def test_beyond_float16(op, backend, sizes, short_segments):
     x = draw(op, SMALL._replace(T=130), torch.float16, state=False)
     weights = {"o": draw(op, SMALL._replace(T=130), torch.float16, seed=1)["v"] * sizes[3]}
     x = {name: t * size for (name, t), size in zip(x.items(), sizes, strict=False)}
-    with running_on(backend):
-        got = compare.with_gradients(lambda x: op(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(op, x), {n: t.double() for n, t in x.items()}, weights)
+    got, want = got_and_wanted(op, x, weights, backend)
     assert_close(got, want, TOLERANCE[torch.float16])
 
 

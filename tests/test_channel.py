@@ -14,6 +14,7 @@ from support import (
     check,
     draw,
     everything,
+    got_and_wanted,
     packing,
     running_on,
 )
@@ -181,9 +182,7 @@ def test_a_state_beyond_float16(rule, backend):
     x = draw(op, ONE, torch.float16)
     x |= {"q": x["q"] / 256, short: x[short] / 256, long: x[long] * 512, "beta": x["beta"] * 65536, "S": x["S"] * 1e5}
     weights = {"o": draw(op, ONE, torch.float16, seed=1)["v"] / 256}
-    with running_on(backend):
-        got = compare.with_gradients(lambda x: op(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
+    got, want = got_and_wanted(op, x, weights, backend)
     assert want["final_S"].abs().max() > 65504
     assert_close(got, want, TOLERANCE[torch.float16])
 

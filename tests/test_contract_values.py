@@ -18,6 +18,7 @@ from support import (
     draw,
     dtypes,
     fit,
+    got_and_wanted,
     has_own_kernels,
     operators,
     running_on,
@@ -235,9 +236,7 @@ def test_a_state_beyond_float16(op, backend):
     x = draw(op, dtype=torch.float16)
     x |= {"q": x["q"] / 1024, "k": x["k"] * 256, "v": x["v"] * 256}
     weights = {"o": torch.randn_like(x["v"]) / 1024}
-    with running_on(backend):
-        got = compare.with_gradients(lambda x: op(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(op, x), {n: t.double() for n, t in x.items()}, weights)
+    got, want = got_and_wanted(op, x, weights, backend)
     assert torch.einsum("bthk,bthv->bhkv", x["k"].double(), x["v"].double()).abs().max() > 65504
     assert_close(got, want, TOLERANCE[torch.float16])
 
@@ -249,9 +248,7 @@ def test_scores_beyond_float16(op, large):
     x = draw(op, dtype=torch.float16, state=False)
     x = {name: t * (384 if name in large else 2**-10) if name in "qkv" else t for name, t in x.items()}
     weights = {"o": draw(op, dtype=torch.float16, seed=1)["v"] * (384 if "o" in large else 2**-10)}
-    with running_on("triton"):
-        got = compare.with_gradients(lambda x: op(x, backend="triton"), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(op, x), {n: t.double() for n, t in x.items()}, weights)
+    got, want = got_and_wanted(op, x, weights)
     fitting = [name for name in ("o", "dq", "dk", "dv") if want[name].abs().max() < 65504]
     assert {"o", "dv"} <= set(fitting) if "q" in large else {"dq", "dk"} <= set(fitting)
     assert_close(*({name: y[name] for name in fitting} for y in (got, want)), TOLERANCE[torch.float16])

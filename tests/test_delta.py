@@ -18,6 +18,7 @@ from support import (
     check,
     draw,
     dtypes,
+    got_and_wanted,
     packing,
     running_on,
     segments_of,
@@ -153,9 +154,7 @@ def test_a_state_beyond_float16(backend):
     x = draw(GATED, dtype=torch.float16)
     x |= {"q": x["q"] / 256, "k": x["k"] / 256, "v": x["v"] * 512, "beta": x["beta"] * 65536, "S": x["S"] * 1e5}
     weights = {"o": draw(GATED, dtype=torch.float16, seed=1)["v"] / 256}
-    with running_on(backend):
-        got = compare.with_gradients(lambda x: GATED(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(GATED, x), compare.leaves(x, torch.float64), weights)
+    got, want = got_and_wanted(GATED, x, weights, backend)
     assert want["final_S"].abs().max() > 65504
     assert_close(got, want, TOLERANCE[torch.float16])
 

@@ -5,7 +5,19 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, SMALL, assert_close, assert_within, backends, check, draw, dtypes, packing, running_on
+from support import (
+    DEVICE,
+    SMALL,
+    assert_close,
+    assert_within,
+    backends,
+    check,
+    draw,
+    dtypes,
+    got_and_wanted,
+    packing,
+    running_on,
+)
 from torch.nn.functional import scaled_dot_product_attention
 
 from fla_edu import ops
@@ -169,9 +181,7 @@ def test_factors_near_the_identity(backend, name, size):
     """`beta * w` is then below the range of float16. A large loss keeps the small gradients above the error's floor."""
     x = draw(PATH, ONE._replace(T=130, K=64))
     x, weights = x | {name: x[name] * size}, {"o": 1024 * compare.weights_for({"o": x["v"]})["o"]}
-    with running_on(backend):
-        got = compare.with_gradients(lambda x: PATH(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(PATH, x), {n: t.double() for n, t in x.items()}, weights)
+    got, want = got_and_wanted(PATH, x, weights, backend)
     assert_close(got, want, 1e-2)
 
 

@@ -138,6 +138,10 @@ def _both_passes(stored: results.Results, place: tuple[str, str, str]) -> list[f
     return [ms for key in ("forward_ms", "train_ms") if (ms := stored.best(*place, key))]
 
 
+def _places(stored: results.Results, contender: str) -> list[tuple[str, str]]:
+    return [(row["variant"], row["shape"]) for row in stored.rows if row["contender"] == contender]
+
+
 def _pair(numbers: Iterable[float], unit: str = "") -> str:
     return " / ".join(f"{number:.2f}{unit}" for number in numbers)
 
@@ -153,15 +157,14 @@ def _float16(stored: results.Results) -> str:
 
 def _releases(stored: results.Results) -> str:
     rows, oldest = [], _stored(results.STORED)
-    for place in ((row["variant"], row["shape"], "fla_edu") for row in stored.rows if row["contender"] == "fla_edu"):
-        times = _both_passes(stored, place)
-        rows.append([*place[:2], _pair(times), _pair(map(truediv, times, _both_passes(oldest, place)), "x")])
+    for place in _places(stored, "fla_edu"):
+        times, before = (_both_passes(run, (*place, "fla_edu")) for run in (stored, oldest))
+        rows.append([*place, _pair(times), _pair(map(truediv, times, before), "x")])
     return _table(["Operator", "Shape", "ms", f"Over its time with Triton {oldest.versions['triton']}"], rows, 2)
 
 
 def _beside(stored: results.Results, variants: Collection[str], others: list[str]) -> str:
-    places = [(row["variant"], row["shape"]) for row in stored.rows if row["contender"] == "fla_edu"]
-    rows = []
+    rows, places = [], _places(stored, "fla_edu")
     for place in (place for place in places if place[0] in variants and place[1] in ("train", "long", "wide")):
         ours, *theirs = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "fla-core", *others))
         if theirs[0]:
@@ -171,7 +174,7 @@ def _beside(stored: results.Results, variants: Collection[str], others: list[str
 
 def _portable(stored: results.Results) -> str:
     rows = []
-    for place in ((row["variant"], row["shape"]) for row in stored.rows if row["contender"] == "portable"):
+    for place in _places(stored, "portable"):
         ours, portable = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "portable"))
         rows.append([*place, _pair(ours), _pair(portable), _pair(map(truediv, portable, ours), "x")])
     return _table(["Operator", "Shape", "Hopper's own", "Portable", "Speed-up"], rows, 2)
