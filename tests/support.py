@@ -152,17 +152,18 @@ def got_and_wanted(op, x, weights, backend="triton"):
 LARGE = "q", "k", "v", "o", "qkv"
 
 
-def check_beside_a_huge_token(op, large, shape=SMALL):
+def check_beside_a_huge_token(op, large, shape=SMALL, *, T=64, times=None):
     """In float16: one of its rows is as large as can be, or three are 1,000 times the usual. No other token needs it.
 
-    The gates are as steep as one level allows, and the token writes nothing if `beta` can say so.
+    The gates are as steep as one level allows, and the token writes nothing if `beta` can say so. Rows that are so many
+    `times` the usual are bfloat16.
     """
-    x = draw(op, shape._replace(T=64), torch.float16, state=False)
+    x = draw(op, shape._replace(T=T), torch.bfloat16 if times else torch.float16, state=False)
     x |= {op.gate: torch.full_like(x[op.gate], -0.2)} if op.gate else {}
     x["o"], token = compare.weights_for({"o": x["v"]})["o"], 0 if large in ("q", "o") else -1
     for name in large:
         row = x[name][:, token].float()
-        x[name][:, token] = row * (1000 if large == "qkv" else 60000 / row.abs().max())
+        x[name][:, token] = row * (times or (1000 if large == "qkv" else 60000 / row.abs().max()))
     weights = {"o": x.pop("o")}
     weights["o"][:, token] *= large == "o"
     if "beta" in x:
@@ -170,7 +171,7 @@ def check_beside_a_huge_token(op, large, shape=SMALL):
     got, want = got_and_wanted(op, x, weights)
     names = [name for name in want if want[name].shape[:2] == x["v"].shape[:2]]
     assert {"o", "dq", "dk", "dv"} <= set(names)
-    assert_close(*({name: y[name][:, 1:-1] for name in names} for y in (got, want)), TOLERANCE[torch.float16])
+    assert_close(*({name: y[name][:, 1:-1] for name in names} for y in (got, want)), TOLERANCE[x["v"].dtype])
 
 
 PAIRS = "qk", "vo"  # whose channels meet in a dot product

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from descriptors import disassemble, suspects
+from lifetimes import given_away_too_soon
 from offline import CARDS, compiling
 from rings import refilled_too_soon
 from support import everything
@@ -18,9 +19,12 @@ from fla_edu.contract import inputs, pooled, prefill
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.layers import reuse_kernels
 from fla_edu.ops.common import l2norm
+from fla_edu.ops.engine.hopper import machine
+from fla_edu.ops.engine.hopper.inverse import SQUARE
 from fla_edu.ops.fused.conv import convolve
 from fla_edu.ops.fused.rotary import rotate
 from fla_edu.runtime.backend import OLDEST_WITH_TENSOR_MEMORY, triton_release
+from fla_edu.runtime.gluon import gl, jit
 from fla_edu.runtime.launch import launch
 
 pytestmark = pytest.mark.full
@@ -170,3 +174,24 @@ def test_the_search_finds_a_ring_that_is_refilled_too_soon():
     with compiling(90) as binaries:
         launch(two_readers, 1, x.device, x, x, x.float(), 3, num_warps=4, num_stages=3)
     assert len(refilled_too_soon(binaries[0].asm["ttgir"])) == 1
+
+
+@jit
+def named_for_the_last_time(x, out):
+    t, c = gl.arange(0, 64, gl.SliceLayout(1, SQUARE))[:, None], gl.arange(0, 64, gl.SliceLayout(0, SQUARE))[None, :]
+    first = machine.tiles(1, 64, 64, gl.float16).index(0)
+    first.store(gl.load(x + 64 * t + c))
+    machine.publish()
+    product = machine.start(first, first, SQUARE)
+    second = machine.tiles(1, 64, 64, gl.float16).index(0)
+    second.store(gl.load(x + 64 * c + t))
+    machine.publish()
+    gl.store(out + 64 * t + c, machine.finish(machine.start_adding(second, second, product)))
+
+
+@pytest.mark.oldest
+def test_the_search_finds_a_tile_that_is_given_away_too_soon():
+    x = torch.empty(4096, dtype=torch.float16)
+    with compiling(90) as binaries:
+        launch(named_for_the_last_time, 1, x.device, x, x.float(), num_warps=4)
+    assert len(given_away_too_soon(binaries[0])) == 1

@@ -258,7 +258,7 @@ def can_overshadow(op):
     return has_own_kernels(op) and not (op.decodes or op.raw or op.reflects or op.bare)
 
 
-@operators(can_overshadow)
+@operators(lambda op: can_overshadow(op) or op.name == "path")
 @pytest.mark.parametrize("large", LARGE)
 def test_a_huge_token_costs_the_others_no_digits(op, large):
     check_beside_a_huge_token(op, large)

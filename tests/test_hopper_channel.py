@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from descriptors import disassemble, suspects
+from lifetimes import given_away_too_soon
 from offline import compiling, names_binaries, needed
 from support import (
     BY_CHANNEL,
@@ -340,4 +341,4 @@ def test_they_compile_and_their_products_overlap(name, dtype):
         code = disassemble(binary)
         assert binary.metadata.shared <= hardware.H100.shared_memory
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
-        assert not suspects(code)
+        assert not suspects(code) and not given_away_too_soon(binary)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from descriptors import disassemble, suspects
+from lifetimes import given_away_too_soon
 from offline import compiling
 from support import DEVICE, SMALL, admitted, assert_close, check, draw, in_teams, packing, recording
 
@@ -114,7 +115,7 @@ def test_they_compile_and_their_products_overlap(K, programs):
         code = disassemble(binary)
         assert programs * binary.metadata.shared <= hardware.H100.shared_memory
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") and "LDGSTS.E.BYPASS.128" in code
-        assert not suspects(code)
+        assert not suspects(code) and not given_away_too_soon(binary)
 
 
 @pytest.mark.full

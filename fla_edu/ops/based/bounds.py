@@ -10,8 +10,8 @@ from torch import Tensor
 from fla_edu.ops.based.call import BasedCall, BasedPlan
 from fla_edu.ops.based.features import load_with_one
 from fla_edu.ops.based.intervals import interval_edge
-from fla_edu.ops.based.units import finite
 from fla_edu.ops.common.pieces import VARYING, Piece, locate
+from fla_edu.ops.common.products import finite
 from fla_edu.ops.common.tiles import Buffer, Rows, View, head_of, load_rows, peel
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.replay import empty

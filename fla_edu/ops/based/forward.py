@@ -23,7 +23,7 @@ from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states
 from fla_edu.ops.based.units import inverse, narrow_product
 from fla_edu.ops.common.pieces import VARYING, locate
-from fla_edu.ops.common.products import unit_for
+from fla_edu.ops.common.products import finite, unit_for
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results
@@ -102,7 +102,7 @@ def output_kernel(
         numerator, inside = attend_inside(q_tile, k_head, v_head, own, first, scale, unit, plan)
         if states.units is not None:
             if tl.max(inside) > 32768:  # so rare that it gets no shared memory for prefetching
-                unit *= tl.maximum(unit_for(units.finite(inside)), 1.0)
+                unit *= tl.maximum(unit_for(finite(inside)), 1.0)
                 numerator, inside = attend_inside(q_tile, k_head, v_head, own, first, scale, unit, plan, STAGES=1)
             of_S = units.reach(q_one, states, index, has_state, units.OF_S, plan)
             state_unit = units.next_unit(unit, units.reading_bound(q_one, of_S))

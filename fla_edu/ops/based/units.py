@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fla_edu.ops.based.call import BasedPlan
 from fla_edu.ops.based.intervals import StoredStates, row_numbers_at
-from fla_edu.ops.common.products import product, unit_for
+from fla_edu.ops.common.products import finite, product, unit_for
 
 SMALLEST = tl.constexpr(2.0**-60)  # of bounds. What that leaves out cannot show in a float16 result
 WEIGHTS_UNIT = tl.constexpr(2.0**13)  # no weight is below 1 / 2, so this is the largest that costs none a digit
@@ -39,12 +39,6 @@ def inverse(unit: tl.tensor) -> tl.tensor:
 def next_unit(unit: tl.tensor, bound: tl.tensor) -> tl.tensor:
     """For a sum that goes on in another unit. What it has so far must still fit float32."""
     return tl.maximum(unit_for(bound, SMALLEST), unit * 2.0**-40)
-
-
-@triton.jit
-def finite(x: tl.tensor) -> tl.tensor:
-    """`|x|`, or 0 if it is not finite: a token with an infinity must not spoil the unit of those before it."""
-    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
 
 
 @triton.jit

@@ -60,6 +60,12 @@ def unit_for(largest: tl.tensor, LEAST: tl.constexpr = 1e-30) -> tl.tensor:
 
 
 @triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    """`|x|`, or 0 if it is not finite: a token with an infinity must not spoil the unit of those before it."""
+    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+
+
+@triton.jit
 def attend(
     scores: tl.tensor, v: tl.tensor, o: tl.tensor, PRECISION: tl.constexpr, TWICE: tl.constexpr = False
 ) -> tl.tensor:

@@ -5,7 +5,6 @@ but need atomics. The keys' is PaTH's slowest kernel, then the queries' and the 
 three take over half of the time.
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -14,36 +13,9 @@ from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
 from fla_edu.ops.path.meeting import Meeting, meeting
 from fla_edu.ops.path.records import Saved, WholeRows
-from fla_edu.ops.path.settings import STREAMING
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
-from fla_edu.ops.path.units import Scaled, find_ds_unit, matmul, measure, scaled_to_fit, units_of
-from fla_edu.runtime.replay import empty
-
-
-@triton.jit(do_not_specialize=VARYING)
-def path_means_kernel(
-    do_in: View, saved: Saved, largest: tl.tensor, whole: WholeRows, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
-    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
-) -> None:
-    """`mean = do . o`, which is the mean of `do . v` under a row's weights.
-
-    The grid is (head, chunk), and a program owns one. Lesson 11.
-    """
-    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists:
-        do = load_chunk(do_in, chunk, plan.V, plan.BV, plan).to(tl.float32)
-        o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan))
-        unit = find_ds_unit(largest, chunk, plan)
-        tl.store(chunk_row(whole.means, chunk, plan), tl.sum(do * o, 1) / unit)
-        tl.store(whole.units + chunk.stream, unit, chunk.number == 0)
-
-
-def whole_rows(call: PathCall, v: View, do: View, saved: Saved) -> WholeRows:
-    largest = measure(call, do, v, width=call.V, padded=call.BV, by_channel=True)
-    whole = WholeRows(units=empty(call.like, (call.chunks.N, call.H), torch.float32), means=call.per_row(1))
-    call.launch(path_means_kernel, STREAMING, do, saved, largest, whole)
-    return whole
+from fla_edu.ops.path.units import Scaled, matmul, scaled_to_fit, units_of
 
 
 @triton.jit

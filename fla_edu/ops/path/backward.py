@@ -10,9 +10,10 @@ sums, which are added up at the end where heads share their keys.
 
 from fla_edu.ops.common.pieces import add_partials
 from fla_edu.ops.common.tiles import View
-from fla_edu.ops.path.attention_backward import attend_backward, whole_rows
+from fla_edu.ops.path.attention_backward import attend_backward
 from fla_edu.ops.path.call import PathCall
 from fla_edu.ops.path.leaves_backward import gradients, inside
+from fla_edu.ops.path.measuring import whole_rows
 from fla_edu.ops.path.records import Inputs, Options, Saved, WholeRows
 from fla_edu.ops.path.tree import carry, empty_carried
 from fla_edu.ops.path.tree_backward import BlockSums, empty_crossed, empty_sums, join_backward

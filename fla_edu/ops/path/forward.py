@@ -15,9 +15,9 @@ from torch import Tensor
 from fla_edu.ops.path.attention import attend
 from fla_edu.ops.path.call import PathCall
 from fla_edu.ops.path.leaves import prepare
+from fla_edu.ops.path.measuring import measure, new_sizes
 from fla_edu.ops.path.records import Inputs, Options, Saved
 from fla_edu.ops.path.tree import carry, empty_carried, join, key_cache
-from fla_edu.ops.path.units import measure, new_largest
 from fla_edu.runtime.operator import Mode, Results
 from fla_edu.runtime.replay import replayed
 
@@ -26,8 +26,7 @@ from fla_edu.runtime.replay import replayed
 def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     call = PathCall(x, mode)
     views = call.views(x)
-    largest = measure(call, views.q, views.k, width=call.K, padded=call.BK)
-    saved = room_to_save(call, largest)
+    saved = room_to_save(call, measure(call, views.q, views.k, options.scale))
     rests = prepare(call, views, saved, options.scale)  # steps 1 to 5
     for level in range(call.levels - 1):
         join(call, saved, rests, level)  # step 7, for P and total
@@ -41,10 +40,10 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     return Results(o=o, final=cache, saved=saved)
 
 
-def room_to_save(call: PathCall, largest: Tensor) -> Saved:
+def room_to_save(call: PathCall, sizes: Tensor) -> Saved:
     """A tree has fewer than two nodes for each chunk."""
     return Saved(
-        largest=largest,
+        sizes=sizes,
         inverses=call.per_row(call.settings.chunk, call.working_dtype, shared=True),
         queries=call.per_row(call.BK, call.working_dtype),
         keys=call.per_row(call.BK, call.working_dtype, shared=True),
@@ -59,4 +58,4 @@ def room_to_save(call: PathCall, largest: Tensor) -> Saved:
 
 def empty_saved(x: Inputs, mode: Mode) -> Saved:
     call = PathCall(x, mode)
-    return room_to_save(call, new_largest(call))
+    return room_to_save(call, new_sizes(call))

@@ -28,6 +28,8 @@ from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LIFT, LOWER, in_unit, load_factors, matmul, units_of
 from fla_edu.runtime.replay import empty, recorded
 
+GROWTH = tl.constexpr(4096.0)  # room for a product with `X^T`, which sums 64 terms with factors below 64
+
 
 @triton.jit(do_not_specialize=VARYING)
 def path_inside_kernel(
@@ -126,6 +128,12 @@ def w_times(
     return total
 
 
+@triton.jit
+def unit_of_tile(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For a product on its way to the next. No bound will do: its queries and keys may be far below their units."""
+    return 1.0 if DTYPE == tl.float32 else unit_for(tl.max(tl.abs(x)), 2.0**-40)
+
+
 @triton.jit(do_not_specialize=VARYING)
 def path_gradients_kernel(
     q_in: View, k_in: View, w_in: View, betas: View, dq_out: View, dk_out: View, dw_out: View, dbeta_out: View,
@@ -143,14 +151,13 @@ def path_gradients_kernel(
         units = units_of(saved, chunk, scale, plan)
         before, after = outside(chunk, 1)
 
-        # The four gradients that arrive are sums over up to T tokens. They get one unit, this chunk's `own`, which
-        # leaves the largest entry near 1 / 4. That is room for the sums of products that follow.
+        # The four gradients that arrive are sums over up to T tokens. They get one unit, this chunk's `own`.
         ds = load_chunk(ds_in, chunk, plan.CHUNK, plan.CHUNK, plan).to(tl.float32)
         dq_unit = tl.load(sums.dq.units + chunk.index, before, 0.0)
         dk_unit = tl.load(sums.dk.units + chunk.index, after, 0.0)
         dP_unit = tl.load(sums.dproducts.units + chunk.index, before & after, 0.0)
         own = unit_for(tl.max(tl.abs(ds)), 1e-20)
-        own = 65536 * tl.maximum(tl.maximum(own, dP_unit), tl.maximum(dq_unit, dk_unit))
+        own = tl.maximum(tl.maximum(own, dP_unit), tl.maximum(dq_unit, dk_unit))
         dqueries = (tl.load(chunk_tile(sums.dq.digits, chunk, plan.BK, plan), before, 0.0) * (dq_unit / own)).to(DTYPE)
         dkeys = (tl.load(chunk_tile(sums.dk.digits, chunk, plan.BK, plan), after, 0.0) * (dk_unit / own)).to(DTYPE)
         ds = in_unit(ds, own, DTYPE)
@@ -166,32 +173,43 @@ def path_gradients_kernel(
         minus_U, minus_Y = taken(k, scaled, X)
         E = noticed(q, w)
 
-        # 11. Back through steps 4 and 5. In `dw`, the term `-Y dP^T` is `X through_P`.
+        # 11. Back through steps 4 and 5. Each product gets a unit of its own, and a sum is in that of its last term.
         dE = matmul(dqueries, tl.trans(minus_Y), matmul(ds, tl.trans(minus_U)))
-        dE = tl.where(t[:, None] >= t[None, :], dE, 0.0).to(DTYPE)
-        dq = unit * units.k * matmul(dE, w, matmul(ds, k, dqueries.to(tl.float32)))
-        store_chunk(dq_out, chunk, plan.K, dq, plan)
-        through_P = -(dP_unit * beta)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, True, plan)
-        dw = matmul(X, through_P.to(DTYPE), matmul(minus_U, dkeys, matmul(tl.trans(dE), q)))
-        dU = (-matmul(w, tl.trans(dkeys), matmul(tl.trans(E), ds))).to(DTYPE)
+        dE = tl.where(t[:, None] >= t[None, :], dE, 0.0)
+        dE_unit = unit_of_tile(dE, DTYPE)
+        dE = in_unit(dE, dE_unit, DTYPE)
+        dq = matmul(dE, w, matmul(ds, k, dqueries.to(tl.float32)) * (1 / dE_unit))
+        store_chunk(dq_out, chunk, plan.K, dE_unit * unit * units.k * dq, plan)
+        dU = -matmul(w, tl.trans(dkeys), matmul(tl.trans(E), ds))
+        FU_unit = GROWTH * unit_of_tile(dU, DTYPE)
+        dU = in_unit(dU, FU_unit, DTYPE)
         dY = dP_unit * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
-        dY = (-matmul(tl.trans(E), dqueries, dY)).to(DTYPE)
+        dY = -matmul(tl.trans(E), dqueries, dY)
+        FY_unit = GROWTH * unit_of_tile(dY, DTYPE)
+        dY = in_unit(dY, FY_unit, DTYPE)
 
         # 12. Back through the inverse.
         FU = tl.where(t[:, None] > t[None, :], matmul(tl.trans(X), dU), 0.0).to(DTYPE)
-        dk = matmul(tl.trans(FU), scaled, matmul(tl.trans(ds), q, dkeys.to(tl.float32)))
-        store_chunk(dk_out, chunk, plan.K, unit * units.q * dk, plan)
+        dk = matmul(tl.trans(FU), scaled, matmul(tl.trans(ds), q, dkeys.to(tl.float32)) * (1 / FU_unit))
+        store_chunk(dk_out, chunk, plan.K, FU_unit * unit * units.q * dk, plan)
         FY = matmul(tl.trans(X), dY).to(DTYPE)
-        dA = tl.where(t[:, None] > t[None, :], matmul(FY, tl.trans(minus_Y), matmul(FU, tl.trans(minus_U))), 0.0)
-        dA = dA.to(DTYPE)
+        dA = matmul(FU, tl.trans(minus_U), matmul(FY, tl.trans(minus_Y)) * (FY_unit / FU_unit))
+        dA = tl.where(t[:, None] > t[None, :], FU_unit * dA, 0.0)
+        dA_unit = unit_of_tile(dA, DTYPE)
+        dA = in_unit(dA, dA_unit, DTYPE)
 
-        # 13. Back to beta and w, and out of the units.
-        dscaled = matmul(dA, w, matmul(FU, k, FY.to(tl.float32)))
+        # 13. Back to beta and w, and out of the units. In `dw`, the term `-Y dP^T` is `X through_P`.
+        dscaled = matmul(FU, k, FY.to(tl.float32) * (FY_unit / FU_unit))
+        dscaled = dA_unit * matmul(dA, w, dscaled * (FU_unit / dA_unit))
         unit *= units.q * units.k
         dbeta = unit * w_unit * w_unit * tl.sum(dscaled * w.to(tl.float32), 1)
         store_chunk(dbeta_out, chunk, 1, dbeta[:, None], plan)
-        dw = matmul(tl.trans(dA), scaled, dw + beta[:, None] * dscaled)
-        store_chunk(dw_out, chunk, plan.K, (unit / w_unit)[:, None] * dw, plan)
+        dw = matmul(tl.trans(dE), q, matmul(minus_U, dkeys, beta[:, None] * dscaled) * (1 / dE_unit))
+        dw = matmul(tl.trans(dA), scaled, dw * (dE_unit / dA_unit))
+        through_P = -(dP_unit * beta)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, True, plan)
+        P_unit = unit_of_tile(through_P, DTYPE)
+        dw = matmul(X, in_unit(through_P, P_unit, DTYPE), dw * (dA_unit / P_unit))
+        store_chunk(dw_out, chunk, plan.K, (P_unit * unit / w_unit)[:, None] * dw, plan)
 
 
 class LeafGradients(NamedTuple):

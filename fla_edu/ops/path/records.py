@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     `index` and `shared` count chunks and heads, as in `chunks.py`. Gates and `lse` are in base 2, and include `scale`.
     """
 
-    largest: Buffer  # [N, H, 2]: the largest entries of `q` and `k`; see `units.py`
+    sizes: Buffer  # [N, H, 4]: the bits of the largest rows of `q` and `k`, and how far the smallest are below infinity
     inverses: Buffer  # [shared, CHUNK, CHUNK]: X
     queries: Buffer  # [index, CHUNK, BK]: carried to the start of their chunk
     keys: Buffer  # [shared, CHUNK, BK]: carried to its end
@@ -50,7 +50,7 @@ class Saved(NamedTuple):
 class WholeRows(NamedTuple):
     """What a tile of `ds` needs to know of the rest of its rows, besides `lse`."""
 
-    units: Buffer  # [N, H], from `find_ds_unit`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit
+    units: Buffer  # [N, H], from `measuring.py`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit
     means: Buffer  # [index, CHUNK]: `do . o`, in that unit
 
 

@@ -1,8 +1,8 @@
 """Working in float16: units for its range, and sums of two tiles where its digits are too few.
 
 A *unit* is a power of two that a tile has been divided by. `q` and `k` have one for each sequence and head, which
-leaves their largest entry between 1 and 2. Householder matrices lengthen no vector, so nothing that is carried through
-them can overflow.
+leaves their largest entry between 64 and 128. Householder matrices lengthen no vector, so nothing that is carried
+through them can overflow. A row keeps enough digits down to `2^-23` of that entry. `measuring.py` finds it.
 
 A unit that several kernels work out comes from a largest entry, and never from a sum. They must find the very same
 one, and the last bit of a sum depends on its order.
@@ -10,21 +10,18 @@ one, and the last bit of a sum depends on its order.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fla_edu.ops.common.gates import LOG2_E
 from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import Buffer, View, load_tokens
-from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
-from fla_edu.ops.path.chunks import PathChunk, load_chunk, own_chunk, rows_of
+from fla_edu.ops.path.call import PathCall, PathPlan
+from fla_edu.ops.path.chunks import PathChunk, load_chunk, rows_of
 from fla_edu.ops.path.records import Saved
-from fla_edu.ops.path.settings import STREAMING
-from fla_edu.runtime.replay import recorded
 
 SMALLEST_UNIT = tl.constexpr(2.0**-50)  # so that a product of two is not 0
+TOP = tl.constexpr(64.0)  # a factor can take 90 times a key's largest entry from it, and that must fit too
 LIFT = tl.constexpr(14)  # the softmax's weights are times 2^LIFT, or the small ones would be lost in float16
 LOWER = tl.constexpr(2.0**-LIFT.value)  # undoes that
 
@@ -51,44 +48,6 @@ def empty_scaled(call: PathCall, rows: int, depth: int = 1) -> Scaled:
     return Scaled(digits=call.per_chunk(depth * rows * call.BK, call.working_dtype), units=call.per_chunk(depth))
 
 
-@triton.jit(do_not_specialize=VARYING)
-def path_measure_kernel(
-    first: View, second: View, largest: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, BY_CHANNEL: tl.constexpr,
-    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
-) -> None:
-    """`largest = max |x|`, over the finite entries of a sequence and head, for `x = first` and for `x = second`.
-
-    The grid is (head, chunk), and a program owns one. A maximum is the same in any order of atomics. `second` has the
-    heads of `k`, and is left to the first head of each group. Lesson 10.
-    """
-    chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    for n in tl.static_range(2):
-        if chunk.exists & (n * chunk.head % plan.GROUP == 0):
-            x = tl.abs(load_chunk(second if n else first, chunk, WIDTH, TILE, plan).to(tl.float32))
-            bits = tl.where(x < float("inf"), x, 0.0).to(tl.int32, bitcast=True)  # ordered as the floats are
-            own = 2 * chunk.stream + n
-            if BY_CHANNEL:
-                tl.atomic_max(largest + own * TILE + tl.arange(0, TILE), tl.max(bits, 0), sem="relaxed")
-            else:
-                tl.atomic_max(largest + own, tl.max(bits), sem="relaxed")
-
-
-@recorded
-def _integer_zeros(like: Tensor, size: int) -> Tensor:
-    return like.new_zeros(size, dtype=torch.int32)
-
-
-def new_largest(call: PathCall, channels: int = 1) -> Tensor:
-    return _integer_zeros(call.like, call.chunks.N * call.H * 2 * channels)
-
-
-def measure(call: PathCall, first: View, second: View, *, width: int, padded: int, by_channel: bool = False) -> Tensor:
-    """The bits of the largest entries: `[N, H, 2]` for `q` and `k`, or `[N, H, 2, padded]` for `do` and `v`."""
-    largest = new_largest(call, padded if by_channel else 1)
-    call.launch(path_measure_kernel, STREAMING, first, second, largest, width, padded, by_channel)
-    return largest
-
-
 @triton.jit
 def power_below(x: tl.tensor) -> tl.tensor:
     """The power of two at or below `x`: its exponent's bits alone."""
@@ -96,27 +55,11 @@ def power_below(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measured(chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
-    """Which of its results `measure` has for a chunk's two tensors."""
-    leader = chunk.stream - chunk.head % plan.GROUP
-    return 2 * chunk.stream, 2 * leader + 1
-
-
-@triton.jit
 def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> Units:
-    of_q, of_k = measured(chunk, plan)
-    q, k = power_below(tl.load(saved.largest + of_q)), power_below(tl.load(saved.largest + of_k))
+    leader = chunk.stream - chunk.head % plan.GROUP
+    q = power_below(tl.load(saved.sizes + 4 * chunk.stream)) * (1 / TOP)
+    k = power_below(tl.load(saved.sizes + 4 * leader + 1)) * (1 / TOP)
     return Units(q=q, k=k, score=q * k * scale * LOG2_E)
-
-
-@triton.jit
-def find_ds_unit(largest: tl.tensor, chunk: PathChunk, plan: PathPlan) -> tl.tensor:
-    """A bound on `|do . (v - o)| / 2`. It goes by channel, as one that is large in `v` is often small in `do`."""
-    of_do, of_v = measured(chunk, plan)
-    channels = largest + tl.arange(0, plan.BV)
-    do = tl.load(channels + of_do * plan.BV).to(tl.float32, bitcast=True)
-    v = tl.load(channels + of_v * plan.BV).to(tl.float32, bitcast=True)
-    return 32768 * unit_for(tl.sum(do * v), SMALLEST_UNIT * SMALLEST_UNIT)
 
 
 @triton.jit

@@ -15,7 +15,6 @@ from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     TOKENS,
     finish,
-    finish_with,
     operand,
     places,
     publish,
@@ -25,13 +24,14 @@ from fla_edu.ops.engine.hopper.machine import (
     transposed,
     vectors,
 )
-from fla_edu.ops.engine.hopper.ranges import over
+from fla_edu.ops.engine.hopper.ranges import measure, over, store_in_range
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
 from fla_edu.ops.path.hopper.inputs import between, in_unit, load_factors, load_gates, load_input, new_tile, sum_gates
 from fla_edu.ops.path.hopper.rows import Part, addresses, load_numbers, load_tile, store_rows
 from fla_edu.ops.path.hopper.stream import arrive, can_be_copied, fetch, own_values
 from fla_edu.ops.path.leaves import FLOOR
+from fla_edu.ops.path.leaves_backward import GROWTH
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import PathTiles
 from fla_edu.ops.path.tree_backward import BlockSums
@@ -158,23 +158,25 @@ def path_hopper_gradients_kernel(
         scores = scores_again(x)
 
         # 9, 14. The gradients of the scores, the values and the gates. A row of `ds` is mended to sum to 0.
+        rounded = tiles(1, CHUNK, CHUNK, DTYPE).index(0)  # any later, it could get the place of `v` while that is read
         dweights = start(do, transposed(v), SQUARE)
         i, j = places(SQUARE)
         weights = gl.exp2(gl.where(i >= j, units.score * scores + between(parts), -float("inf")) - lse[:, None] + LIFT)
-        rounded = tiles(1, CHUNK, CHUNK, DTYPE).index(0)
         rounded.store(weights.to(DTYPE))
         publish()
         new_dv = start_adding(transposed(rounded), do, dv)
         dscores = weights * ((1 / unit) * finish(dweights, 1) - mean[:, None])
         dscores -= weights * ((earlier + gl.sum(dscores, 1)) * LOWER)[:, None]
-        store_chunk(dv_out, chunk, finish(new_dv) * LOWER, plan.V, plan)
+        dv = finish(new_dv)
+        barrier()  # a store passes through shared memory, in any place that is not named again
+        store_chunk(dv_out, chunk, dv * LOWER, plan.V, plan)
         if g is not None:
             dg = gate_gradients(dscores, sums, chunk) * (unit * scale * LOWER)
             store_tokens(dg_out, chunk, gl.where(gates == FLOOR, 0.0, dg), TOKENS)
 
-        # The four gradients that go on get one unit, which leaves the largest entry near 1 / 4.
+        # The four gradients that go on get one unit.
         common = unit_for(gl.max(gl.max(gl.abs(dscores), 1), 0), 1e-20)
-        common = 65536 * gl.maximum(gl.maximum(common, dP_unit), gl.maximum(dq_unit, dk_unit))
+        common = gl.maximum(gl.maximum(common, dP_unit), gl.maximum(dq_unit, dk_unit))
         ds, dqueries, dkeys = new_tile(CHUNK), new_tile(CHUNK), new_tile(CHUNK)
         ds.store(in_unit(dscores, common))
         dqueries.store((dq_digits.to(gl.float32) * (dq_unit * over(common))).to(gl.float16))
@@ -184,42 +186,54 @@ def path_hopper_gradients_kernel(
         beta, w_unit = factors.index(0).load(BY_ROW), factors.index(1).load(BY_ROW)
         publish()
 
-        # 11. Back through steps 4 and 5. In `dw`, the term `-Y dP^T` is `X through_P`.
-        for_dY, for_dw = start(x.w, dP, SQUARE), start(x.w, transposed(dP), SQUARE)
+        # 11. Back through steps 4 and 5. Each product gets a unit of its own, and a sum is in that of its last term.
+        for_dY = start(x.w, dP, SQUARE)
         for_dE = start_adding(dqueries, transposed(x.minus_Y), start(ds, transposed(x.minus_U), SQUARE))
         for_dU = start_adding(x.w, transposed(dkeys), start(transposed(x.E), ds, SQUARE))
-        for_dY = start_adding(transposed(x.E), dqueries, dP_unit * finish(for_dY, 5))
+        for_dY = start_adding(transposed(x.E), dqueries, dP_unit * finish(for_dY, 4))
         dq = start_adding(ds, x.k, dqueries.load(SQUARE).to(gl.float32))
-        for_dw, for_dE, for_dU, for_dY, dq = hopper.warpgroup_mma_wait(0, deps=[for_dw, for_dE, for_dU, for_dY, dq])
-        through_P, dU, dY, dE = dP, x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
-        barrier()
-        through_P.store((-(dP_unit * beta)[:, None] * for_dw).to(gl.float16))
-        dE.store(gl.where(i >= j, for_dE, 0.0).to(gl.float16))
-        dU.store((-for_dU).to(gl.float16))
-        dY.store((-for_dY).to(gl.float16))
+        for_dE, for_dU, for_dY, dq = hopper.warpgroup_mma_wait(0, deps=[for_dE, for_dU, for_dY, dq])
+        dU, dY, dE = x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
+        maxima = vectors(3, CHUNK)
+        dE_unit = store_in_range(dE, gl.where(i >= j, for_dE, 0.0), maxima.index(0))  # its barrier frees the other two
+        FU_unit = GROWTH * measure(for_dU, maxima.index(1), gl.float16)
+        FY_unit = GROWTH * measure(for_dY, maxima.index(2), gl.float16)
+        dU.store(in_unit(-for_dU, FU_unit))
+        dY.store(in_unit(-for_dY, FY_unit))
+        dq *= over(dE_unit)
         publish()
 
         # 12. Back through the inverse.
         dq = start_adding(dE, x.w, dq)
         for_FU, for_FY = start(transposed(x.X), dU, SQUARE), start(transposed(x.X), dY, SQUARE)
-        dw = start_adding(x.X, through_P, start_adding(x.minus_U, dkeys, start(transposed(dE), x.q, SQUARE)))
-        dk = start_adding(transposed(ds), x.q, dkeys.load(SQUARE).to(gl.float32))
-        dq, for_FU, for_FY, dw, dk = hopper.warpgroup_mma_wait(0, deps=[dq, for_FU, for_FY, dw, dk])
-        FU, dA, FY = dU, dY, operand(for_FY, gl.float16, SQUARE)
+        store_chunk(dq_out, chunk, (dE_unit * unit * units.k) * finish(dq, 2), plan.K, plan)
+        for_FU, for_FY = hopper.warpgroup_mma_wait(0, deps=[for_FU, for_FY])
+        FU, dA, through_P, FY = dU, dY, dP, operand(for_FY, gl.float16, SQUARE)
         barrier()
         FU.store(gl.where(i > j, for_FU, 0.0).to(gl.float16))
+        dk = start_adding(transposed(ds), x.q, dkeys.load(SQUARE).to(gl.float32))
+        for_dA, dw = start(FY, transposed(x.minus_Y), SQUARE), start(x.minus_U, dkeys, SQUARE)
         publish()
-        for_dA = start_adding(FY, transposed(x.minus_Y), start(FU, transposed(x.minus_U), SQUARE))
-        dk, dscaled = start_adding(transposed(FU), x.scaled, dk), start_adding(FU, x.k, for_FY)
-        store_chunk(dq_out, chunk, (unit * units.k) * dq, plan.K, plan)
-        dA.store(gl.where(i > j, finish_with(for_dA, FY, 2), 0.0).to(gl.float16))
-        publish()
+        dk, for_dA, dw, _ = hopper.warpgroup_mma_wait(0, deps=[dk, for_dA, dw, FY])
+        dk = start_adding(transposed(FU), x.scaled, dk * over(FU_unit))
+        for_dA = start_adding(FU, transposed(x.minus_U), for_dA * (FY_unit * over(FU_unit)))
+        dscaled = start_adding(FU, x.k, for_FY * (FY_unit * over(FU_unit)))
+        dw = start_adding(transposed(dE), x.q, dw * over(dE_unit))
+        for_P = start(x.w, transposed(dP), SQUARE)
+        dk, for_dA, dscaled, dw, for_P = hopper.warpgroup_mma_wait(0, deps=[dk, for_dA, dscaled, dw, for_P])
 
-        # 13. Back to beta and w, and out of the units.
-        dscaled, dw = start_adding(dA, x.w, dscaled), start_adding(transposed(dA), x.scaled, dw)
-        store_chunk(dk_out, chunk, (unit * units.q) * finish(dk, 3), plan.K, plan)
+        # 13. Back to beta and w, and out of the units. In `dw`, the term `-Y dP^T` is `X through_P`.
+        for_dA, for_P = gl.where(i > j, FU_unit * for_dA, 0.0), -(dP_unit * beta)[:, None] * for_P
+        dA_unit = measure(gl.maximum(gl.abs(for_dA), gl.abs(for_P)), maxima.index(0), gl.float16)
+        dA.store(in_unit(for_dA, dA_unit))
+        through_P.store(in_unit(for_P, dA_unit))
+        store_chunk(dk_out, chunk, (FU_unit * unit * units.q) * dk, plan.K, plan)
+        dscaled, dw = dscaled * (FU_unit * over(dA_unit)), dw * (dE_unit * over(dA_unit))
+        publish()
+        dscaled = start_adding(dA, x.w, dscaled)
+        dw = start_adding(transposed(dA), x.scaled, start_adding(x.X, through_P, dw))
         dscaled, dw = hopper.warpgroup_mma_wait(0, deps=[dscaled, dw])
-        unit *= units.q * units.k
+        unit *= dA_unit * units.q * units.k
         dbeta = unit * w_unit * w_unit * gl.sum(dscaled * x.w.load(SQUARE).to(gl.float32), 1)
         store_tokens(dbeta_out, chunk, dbeta, BY_ROW)
         store_chunk(dw_out, chunk, (unit / w_unit)[:, None] * (dw + beta[:, None] * dscaled), plan.K, plan)
