@@ -73,8 +73,8 @@ def test_the_forms_that_only_the_layers_use(backend, dtype, gated, centre):
 
 def test_a_program_takes_several_tiles_and_their_overhang_adds_nothing():
     with hardware.posing_as(hardware.describe(torch.device(DEVICE))._replace(multiprocessors=1)):
-        launches = check(draw((3, 7, 512), parameters=("weight", "bias")), "triton", group_size=256, eps=0)
-    assert [programs for name, programs, _ in launches if "backward" in name] == [4]  # for 12 tiles
+        launches = check(draw((3, 13, 512), parameters=("weight", "bias")), "triton", group_size=256, eps=0)
+    assert [programs for name, programs, _ in launches if "backward" in name] == [2]  # for 6 tiles
 
 
 @backends

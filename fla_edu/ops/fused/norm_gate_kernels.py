@@ -19,7 +19,7 @@ from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.replay import contiguous, empty, recorded, replayed
 
-# Timed on an H200: with two stages or one, the backward takes 15 to 30% longer.
+# Timed on an H100. With two stages or one, a forward and backward take 2 to 5% longer.
 REGISTERS, RESIDENT_WARPS = 128, 16  # of a thread in the backward, and the warps that a multiprocessor then holds
 SCRATCH = 4096  # bytes of shared memory that a program needs besides its buffers
 
@@ -192,24 +192,23 @@ class Settings(NamedTuple):
     stages: int = 1
 
 
-def _settings(options: Options, entries: int) -> Settings:
-    """For about so many `entries` of a tile to each thread. Eight 16-bit ones are one load."""
+def _settings(options: Options, least_warps: int) -> Settings:
+    """A thread has eight entries of a tile, which in 16 bits are one load. With 32, the forward takes 1% longer."""
     columns = max(16, tile_for(options.size, 1, WIDEST_GROUP))
-    warps = tile_for(cdiv(columns, 32 * min(entries, 16)), 4, RESIDENT_WARPS)  # with 32, wide rows come in pairs
-    return Settings(warps=warps, rows=max(1, 32 * warps * entries // columns))
+    warps = tile_for(cdiv(columns, 32 * 8), least_warps, RESIDENT_WARPS)
+    return Settings(warps=warps, rows=max(1, 32 * 8 * warps // columns))
 
 
 def _for_backward(inputs: NormInputs, options: Options, card: hardware.Card) -> Settings:
-    """The copy rate needs many loads under way at once.
+    """One program to a multiprocessor, which leaves few shares to add. The copy rate needs many loads under way.
 
     A thread has registers for only one from each tensor: with two, heads of 128 spill. So the next two tiles are
     fetched into shared memory meanwhile, or as many as fit.
     """
-    chosen = _settings(options, 8)
+    chosen = _settings(options, RESIDENT_WARPS)
     entries = chosen.rows * tile_for(options.size, 1, WIDEST_GROUP)
-    room = card.shared_memory * chosen.warps // RESIDENT_WARPS - SCRATCH
-    buffers = room // (entries * sum(t.dtype.itemsize for t in (inputs.x, inputs.x, inputs.g) if t is not None))
-    return chosen._replace(stages=1 + min(buffers, 2))
+    each = entries * sum(t.dtype.itemsize for t in (inputs.x, inputs.x, inputs.g) if t is not None)
+    return chosen._replace(stages=1 + min((card.shared_memory - SCRATCH) // each, 2))
 
 
 class NormGrid(NamedTuple):
@@ -235,7 +234,7 @@ def forward(inputs: NormInputs, options: Options) -> Tensor:
     y = empty(inputs.x, tuple(inputs.x.shape), inputs.x.dtype)
     if y.numel():
         x, g, weight, bias = _view(inputs.x), _view(inputs.g), contiguous(inputs.weight), contiguous(inputs.bias)
-        settings = _settings(options, 32)
+        settings = _settings(options, 4)
         grid = _grid(x, options, settings)
         launch(
             norm_gate_kernel, grid.tiles * grid.groups, y.device, x, g, weight, bias, y, grid.tokens, grid.T,
@@ -261,8 +260,8 @@ def backward(inputs: NormInputs, options: Options, do: Tensor, wanted: frozenset
     x, g, weight, bias = _view(inputs.x), _view(inputs.g), contiguous(inputs.weight), contiguous(inputs.bias)
     card, D = hardware.describe(do.device), do.shape[-1]
     settings = _for_backward(inputs, options, card)
-    grid, wave = _grid(x, options, settings), card.multiprocessors * RESIDENT_WARPS // settings.warps
-    shares = min(grid.tiles, max(1, wave // grid.groups))
+    grid = _grid(x, options, settings)
+    shares = min(grid.tiles, max(1, card.multiprocessors // grid.groups))
     dx = empty(do, tuple(do.shape), inputs.x.dtype)
     dg = None if inputs.g is None else empty(do, tuple(do.shape), inputs.g.dtype)
     weight_shares = empty(do, (shares, D), torch.float32) if "weight" in wanted else None
