@@ -62,13 +62,12 @@ def test_a_failure_or_an_interruption_keeps_the_other_rows(monkeypatch):
 
 
 def test_the_stored_runs():
-    """None of their rows failed. They lack two of the peer's layers, and three packed rows."""
+    """None of their rows failed. They lack two of the peer's layers."""
     stored, newest = map(results.load, results.EVERY_STORED)
     assert "H100" in stored.card == newest.card and newest.versions["triton"] != stored.versions["triton"]
     rows = {cases.Case(*(row[key] for key in cases.Case._fields)): row for row in stored.rows}
     assert len(rows) == len(stored.rows)
     lacking = set(cases.select(peer=True)) - set(rows)
-    lacking -= set(cases.select(["gla_layer", "path_layer", "conv"], ["documents"], peer=True))
     assert {case.entry for case in lacking} == {"Mamba2", "Attention"}
     every = stored.rows + newest.rows
     assert [row for row in every if "failed" in row] == []
@@ -108,9 +107,8 @@ def test_no_row_is_slower_than_the_peers():
     assert len(BESIDE) > 100 and min(STORED.speed_up(row, results.time_key(row)) for row in BESIDE) > 1
 
 
-def test_only_one_forward_is_slower_than_the_peers_and_it_is_near_the_floor():
-    (row,) = (row for row in BESIDE if STORED.speed_up(row, "forward_ms") <= 1)
-    assert row["variant"] == "norm_gate" and STORED.of_the_floor(row, "forward_ms") > 0.95
+def test_no_forward_is_slower_than_the_peers():
+    assert min(STORED.speed_up(row, "forward_ms") for row in BESIDE) > 1
 
 
 def test_float16_keeps_its_digits():
