@@ -134,3 +134,19 @@ for op in map(catalogue.OPERATORS.get, ["simple_gla", "based", "oja", "path"]):
 print([name for name in set(sys.modules) - before if name.startswith("triton")])
 """)
     assert printed == "[]\n"
+
+
+TEN = tl.constexpr(10)
+
+
+@triton.jit
+def constant_first(out):
+    t = tl.arange(0, 4)
+    tl.store(out + t, (TEN - t).to(tl.float32) + tl.where(t < TEN * t, 0.5, 0.0))
+
+
+def test_a_constant_on_the_left_of_a_tile_gives_a_tile():
+    out = torch.zeros(4)
+    with interpreting():
+        constant_first[(1,)](out)
+    assert out.tolist() == [10, 9.5, 8.5, 7.5]

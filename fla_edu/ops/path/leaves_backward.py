@@ -181,11 +181,11 @@ def path_gradients_kernel(
         dq = matmul(dE, w, matmul(ds, k, dqueries.to(tl.float32)) * (1 / dE_unit))
         store_chunk(dq_out, chunk, plan.K, dE_unit * unit * units.k * dq, plan)
         dU = -matmul(w, tl.trans(dkeys), matmul(tl.trans(E), ds))
-        FU_unit = GROWTH * unit_of_tile(dU, DTYPE)
+        FU_unit = unit_of_tile(dU, DTYPE) * GROWTH
         dU = in_unit(dU, FU_unit, DTYPE)
         dY = dP_unit * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
         dY = -matmul(tl.trans(E), dqueries, dY)
-        FY_unit = GROWTH * unit_of_tile(dY, DTYPE)
+        FY_unit = unit_of_tile(dY, DTYPE) * GROWTH
         dY = in_unit(dY, FY_unit, DTYPE)
 
         # 12. Back through the inverse.

@@ -53,7 +53,7 @@ def path_measure_kernel(
 def largest_and_uneven(sizes: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     largest = tl.load(sizes, exists, 0).to(tl.float32, bitcast=True)
     smallest = (-tl.load(sizes + 2, exists, 0) + INFINITY).to(tl.float32, bitcast=True)
-    return largest, largest > WIDEST_SPREAD * smallest
+    return largest, largest > smallest * WIDEST_SPREAD
 
 
 @triton.jit(do_not_specialize=["streams"])
@@ -119,7 +119,7 @@ def path_ds_unit_kernel(
         do = tl.load(channels).to(tl.float32, bitcast=True)
         v = tl.load(channels + plan.BV).to(tl.float32, bitcast=True)
         bound, attended = tl.sum(do * v), tl.sum(tl.load(channels + 2 * plan.BV).to(tl.float32, bitcast=True))
-        bound = tl.where(attended > 0, tl.minimum(bound, MOST_SLACK * attended), bound)
+        bound = tl.where(attended > 0, tl.minimum(bound, attended * MOST_SLACK), bound)
         unit, means = 32768 * unit_for(bound, SMALLEST_UNIT * SMALLEST_UNIT), chunk_row(whole.means, chunk, plan)
         in_unit = tl.load(means) / unit
         tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next

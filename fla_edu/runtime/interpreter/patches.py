@@ -6,6 +6,7 @@ Remove a piece when the oldest supported Triton no longer needs it:
 - `_interpreted` and `_current`: when its rewriting neither adds names to a kernel's module nor keeps stale ones;
 - `_Assignment` and the stand-in for `__index__`: with Triton 3.6;
 - `_widen`, `_dot`, `_cast` and `_binary`: when it computes in bfloat16, rounds to nearest, and compares into `int1`;
+- `_unwrapped`: with Triton 3.8, the last to take the result of `CONSTANT * tile` for a constant;
 - `_truth`: when it refuses a tile as a condition, as the compiler does;
 - `_empty_instruction`: when it accepts empty inline assembly.
 """
@@ -139,6 +140,11 @@ def _binary(self: Any, a: Any, b: Any, operation: Any, original: Any = _builder.
     return _cast(self, result, tl.bfloat16) if a.dtype.scalar == tl.bfloat16 else result
 
 
+def _unwrapped(constant: Any, other: Any, original: Any) -> Any:
+    result = original(constant, other)
+    return result.value if isinstance(other, tl.tensor) else result
+
+
 def _truth(tile: Any) -> bool:
     """Triton's own code asks whether a tile is given at all. In the reader's, the interpreter would take any tile for
     true, and so the wrong branch."""
@@ -166,6 +172,9 @@ def _language(quick: bool, original: Any = private._patch_lang) -> Members:
     members[tl.tensor, "__bool__"] = _truth
     # Triton 3.6 calls int() on a one-element array here, which NumPy 2.4 refuses.
     members[tl.tensor, "__index__"] = lambda self: int(self.handle.data.item())
+    for name in "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge".split():
+        method = f"__{name}__"
+        members[tl.constexpr, method] = functools.partialmethod(_unwrapped, original=vars(tl.constexpr)[method])
     for name, member in vars(tl.tensor).items():
         if isinstance(member, JITFunction):  # x.sum() and the like
             members[tl.tensor, name] = functools.partialmethod(lambda x, f, *a, **k: f(x, *a, **k), member)

@@ -196,8 +196,8 @@ def path_hopper_gradients_kernel(
         dU, dY, dE = x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
         maxima = vectors(3, CHUNK)
         dE_unit = store_in_range(dE, gl.where(i >= j, for_dE, 0.0), maxima.index(0))  # its barrier frees the other two
-        FU_unit = GROWTH * measure(for_dU, maxima.index(1), gl.float16)
-        FY_unit = GROWTH * measure(for_dY, maxima.index(2), gl.float16)
+        FU_unit = measure(for_dU, maxima.index(1), gl.float16) * GROWTH
+        FY_unit = measure(for_dY, maxima.index(2), gl.float16) * GROWTH
         dU.store(in_unit(-for_dU, FU_unit))
         dY.store(in_unit(-for_dY, FY_unit))
         dq *= over(dE_unit)
