@@ -27,6 +27,9 @@ ON_HOPPER = {  # in place of a portable kernel, or beside it
     "scan_kernel": HOPPER, "channel_prepare_kernel": BY_CHANNEL, "path_attention_kernel": "path_hopper_leaves_kernel",
 }
 SMALL = inputs.Shape(B=1, T=70, H=2, K=16, V=16)  # a whole chunk and a ragged one
+needs_hopper = pytest.mark.skipif(
+    not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU"
+)
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 in_pytorch = pytest.mark.parametrize("backend", ["torch"])  # for what happens before a back end is chosen
@@ -141,12 +144,12 @@ def check(op, x, backend, **options):
     return {name for name, programs, _ in launches if programs}
 
 
-def got_and_wanted(op, x, weights, backend="triton"):
+def got_and_wanted(op, x, weights, backend="triton", **options):
     """The outputs and gradients of a back end, and those of the definition."""
     with running_on(backend):
-        got = compare.with_gradients(lambda x: op(x, backend=backend), x, weights)
-    want = compare.with_gradients(lambda x: compare.expected(op, x), compare.leaves(x, torch.float64), weights)
-    return got, want
+        got = compare.with_gradients(lambda x: op(x, backend=backend, **options), x, weights)
+    exact = compare.leaves(x, torch.float64)
+    return got, compare.with_gradients(lambda x: compare.expected(op, x, **options), exact, weights)
 
 
 LARGE = "q", "k", "v", "o", "qkv"

@@ -110,7 +110,8 @@ def test_every_kernel_with_its_largest_tiles(architecture, dtype):
     shape = inputs.Shape(1, 1024, 1, 256, 256, offsets=(0, 1, 1024))
     slow = [name.replace("_l2", "_raw") if (architecture, dtype) == RAW else name for name in SLOW_TO_COMPILE]
     binaries = compile_and_check(architecture, NAMES + slow, shape, dtype, fused=True)
-    in_16_bits = {name for name in all_kernels() if name.startswith(("quotient_", "shift_", "path_refuse_"))}
+    prefixes = "quotient_", "shift_", "path_refuse_", "path_review_"
+    in_16_bits = {name for name in all_kernels() if name.startswith(prefixes)}
     absent = {"bounds_kernel"} | (in_16_bits if dtype == torch.float32 else set())
     assert {binary.name for binary in binaries} == all_kernels() - absent
 

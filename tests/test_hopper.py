@@ -24,6 +24,7 @@ from support import (
     draw,
     everything,
     in_teams,
+    needs_hopper,
     packing,
     recording,
     running_on,
@@ -47,7 +48,7 @@ OURS = {"hopper_forward_kernel", "hopper_backward_kernel"}
 SHORT = Shape(B=1, T=70, H=1, K=64, V=64)
 LAPS = SHORT._replace(T=270)  # each ring is used more than once
 
-pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
+pytestmark = needs_hopper
 on_the_model = pytest.mark.skipif(DEVICE == "cuda", reason="it is about the model")
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 

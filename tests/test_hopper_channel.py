@@ -24,6 +24,7 @@ from support import (
     draw,
     everything,
     in_teams,
+    needs_hopper,
     packing,
     segments_of,
     with_stronger_gates,
@@ -43,7 +44,7 @@ OURS = {BY_CHANNEL, "channel_backward_kernel"}
 SHORT = Shape(B=1, T=70, H=2 if DEVICE == "cuda" else 1, K=128, V=128)
 MANY = SHORT._replace(H=4)  # the gradient of `A_log` is one sum for each head, and steep gates make `dbeta` one too
 
-pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
+pytestmark = needs_hopper
 on_hopper = functools.partial(in_teams, OURS)
 rules = pytest.mark.parametrize("rule", ["gla", "kda", "oja"])
 later = functools.partial(pytest.param, marks=pytest.mark.full)

@@ -7,15 +7,12 @@ from unittest import mock
 
 import pytest
 import sanitised
-import torch
 from descriptors import INSTRUCTION, disassemble
-from support import DEVICE, in_teams
+from support import in_teams, needs_hopper
 
-from fla_edu.runtime import hardware, launch, replay
+from fla_edu.runtime import launch, replay
 
-pytestmark = [
-    pytest.mark.gpu, pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper")
-]
+pytestmark = [pytest.mark.gpu, needs_hopper]
 cases = pytest.mark.parametrize(
     "case", ["gated_delta_raw,bfloat16", "gated_delta_raw,float16", "kda_raw,bfloat16", "gla,bfloat16", "oja,bfloat16"]
 )

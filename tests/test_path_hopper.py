@@ -7,7 +7,7 @@ import torch
 from descriptors import disassemble, suspects
 from lifetimes import given_away_too_soon
 from offline import compiling
-from support import DEVICE, SMALL, admitted, assert_close, check, draw, in_teams, packing, recording
+from support import SMALL, admitted, assert_close, check, draw, in_teams, needs_hopper, packing, recording
 
 from fla_edu.contract import compare, inputs
 from fla_edu.contract.catalogue import OPERATORS
@@ -19,7 +19,7 @@ ONE = SMALL._replace(H=1)
 OURS = {"path_hopper_leaves_kernel", "path_hopper_queries_kernel", "path_hopper_keys_kernel"}
 FORWARD, GRADIENTS = "path_hopper_attention_kernel", "path_hopper_gradients_kernel"
 
-pytestmark = pytest.mark.skipif(not hardware.describe(torch.device(DEVICE)).is_hopper, reason="needs Hopper, or no GPU")
+pytestmark = needs_hopper
 on_hopper = functools.partial(in_teams, OURS | {FORWARD})
 
 

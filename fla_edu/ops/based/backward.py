@@ -27,9 +27,9 @@ from fla_edu.ops.based.forward import EPSILON
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
 from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states, load_quotient
-from fla_edu.ops.based.units import OF_S, OF_Z, SMALLEST, inverse, narrow_product
+from fla_edu.ops.based.units import OF_S, OF_Z, SMALLEST, narrow_product
 from fla_edu.ops.common.pieces import VARYING, Piece, locate
-from fla_edu.ops.common.products import unit_for
+from fla_edu.ops.common.products import inverse, unit_for
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Upstream

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.based.call import BasedPlan
-from fla_edu.ops.based.units import inverse, narrow_product
+from fla_edu.ops.based.units import narrow_product
+from fla_edu.ops.common.products import inverse
 from fla_edu.ops.common.tiles import Head, Rows, load_rows
 
 

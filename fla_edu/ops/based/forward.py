@@ -21,9 +21,9 @@ from fla_edu.ops.based.features import factors, load_with_one
 from fla_edu.ops.based.intervals import StoredStates, interval_edge, load_feature_rows, load_mean
 from fla_edu.ops.based.records import Inputs, Options, Saved
 from fla_edu.ops.based.states import find_states
-from fla_edu.ops.based.units import inverse, narrow_product
+from fla_edu.ops.based.units import narrow_product
 from fla_edu.ops.common.pieces import VARYING, locate
-from fla_edu.ops.common.products import finite, unit_for
+from fla_edu.ops.common.products import finite, inverse, unit_for
 from fla_edu.ops.common.tiles import Head, Rows, View, head_of, load_rows, optional_view, peel, store_rows
 from fla_edu.runtime.launch import launch
 from fla_edu.runtime.operator import Mode, Results

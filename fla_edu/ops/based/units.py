@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fla_edu.ops.based.call import BasedPlan
 from fla_edu.ops.based.intervals import StoredStates, row_numbers_at
-from fla_edu.ops.common.products import finite, product, unit_for
+from fla_edu.ops.common.products import finite, inverse, product, unit_for
 
 SMALLEST = tl.constexpr(2.0**-60)  # of bounds. What that leaves out cannot show in a float16 result
 WEIGHTS_UNIT = tl.constexpr(2.0**13)  # no weight is below 1 / 2, so this is the largest that costs none a digit
@@ -27,12 +27,6 @@ def narrow_product(x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.c
         return tl.dot(x.to(tl.float16), y, total)
     else:
         return product(x, y, total, PRECISION)
-
-
-@triton.jit
-def inverse(unit: tl.tensor) -> tl.tensor:
-    """`1 / unit`, by negating its exponent: one instruction, where a division takes several."""
-    return (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -60,6 +60,12 @@ def unit_for(largest: tl.tensor, LEAST: tl.constexpr = 1e-30) -> tl.tensor:
 
 
 @triton.jit
+def inverse(unit: tl.tensor) -> tl.tensor:
+    """`1 / unit`, by negating its exponent: one instruction, where a division takes several."""
+    return (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def finite(x: tl.tensor) -> tl.tensor:
     """`|x|`, or 0 if it is not finite: a token with an infinity must not spoil the unit of those before it."""
     return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)

@@ -6,7 +6,7 @@
     forward, backward                       the order of the launches
     leaves, tree, attention                 the forward's kernels. Each file has a `_backward` beside it
     call, settings, chunks, meeting, units  what the kernels share: sizes, tiles, addresses, and float16's range
-    measuring                               the passes that find the units for that range
+    spans, measuring, refusing              the sizes of rows; the units from them; NaN where the range is too short
     hopper/                                 the leaves and the attention again, in Gluon
     cache, decoding, decode                 the key cache; its checks and its PyTorch back end; its kernels
 """

@@ -40,6 +40,7 @@ def path_attention_kernel(
         q = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
         from_start = tl.load(chunk_row(saved.from_start, chunk, plan))
         highest = tl.load(chunk_row(saved.lse, chunk, plan))
+        beyond = tl.full((plan.CHUNK,), -float("inf"), tl.float32)
         weight = tl.full((plan.CHUNK,), 1 / LOWER, tl.float32)
         o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * (1 / LOWER)
         for level in range(top):
@@ -55,7 +56,8 @@ def path_attention_kernel(
                     rows = Rows(start=chunk.start + m.distance + first, t=j, size=plan.COLUMNS)
                     v = load_rows(values, rows, columns, plan.V)
                     scores = units.score * matmul(q, tl.trans(k)) + tl.load(to_end + first + j)[None, :]
-                    higher = tl.maximum(highest, tl.max(scores, 1) + from_start)
+                    beyond = tl.maximum(beyond, tl.max(scores, 1) + from_start)
+                    higher = tl.maximum(highest, beyond)
                     weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
                     shrink = tl.exp2(highest - higher)
                     weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded: `o` is a true mean
@@ -72,9 +74,11 @@ def path_attention_kernel(
         if final:
             store_chunk(out, chunk, plan.V, o, plan)
         if (keep != 0) | ~final:
+            earlier = tl.load(chunk_row(saved.beyond, chunk, plan), (keep != 0) & (bottom > 0), -float("inf"))
             tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
             tl.store(chunk_tile(saved.o, chunk, plan.BV, plan), o)
             tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(weight * LOWER))
+            tl.store(chunk_row(saved.beyond, chunk, plan), tl.maximum(earlier, beyond))
 
 
 def attend(

@@ -8,6 +8,8 @@ Each sweep's queries and keys are carried from the leaves again, by the forward'
 sums, which are added up at the end where heads share their keys.
 """
 
+import torch
+
 from fla_edu.ops.common.pieces import add_partials
 from fla_edu.ops.common.tiles import View
 from fla_edu.ops.path.attention_backward import attend_backward
@@ -15,6 +17,7 @@ from fla_edu.ops.path.call import PathCall
 from fla_edu.ops.path.leaves_backward import gradients, inside
 from fla_edu.ops.path.measuring import whole_rows
 from fla_edu.ops.path.records import Inputs, Options, Saved, WholeRows
+from fla_edu.ops.path.refusing import refuse_lost_gradients
 from fla_edu.ops.path.tree import carry, empty_carried
 from fla_edu.ops.path.tree_backward import BlockSums, empty_crossed, empty_sums, join_backward
 from fla_edu.runtime.operator import Mode, Upstream
@@ -53,6 +56,8 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
         sums = sums._replace(dv=None)  # frees it, before the last gradients get their room
         leaves = gradients(call, x, views, within.ds, saved, sums, whole, options.scale, dq=dq)  # steps 11 to 13
         d = Inputs(q=dq, k=leaves.dk, v=within.dv, w=leaves.dw, beta=leaves.dbeta, g=within.dg, cu_seqlens=None)
+    if call.working_dtype == torch.float16:
+        refuse_lost_gradients(call, call.views(d), saved, sums, whole, options.scale)
     heads = x.k.shape[2]
     return d._replace(
         k=add_partials(d.k, heads, x.k.dtype),

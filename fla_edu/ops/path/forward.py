@@ -15,8 +15,9 @@ from torch import Tensor
 from fla_edu.ops.path.attention import attend
 from fla_edu.ops.path.call import PathCall
 from fla_edu.ops.path.leaves import prepare
-from fla_edu.ops.path.measuring import measure, new_sizes
+from fla_edu.ops.path.measuring import measure
 from fla_edu.ops.path.records import Inputs, Options, Saved
+from fla_edu.ops.path.spans import new_spans
 from fla_edu.ops.path.tree import carry, empty_carried, join, key_cache
 from fla_edu.runtime.operator import Mode, Results
 from fla_edu.runtime.replay import replayed
@@ -40,10 +41,10 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
     return Results(o=o, final=cache, saved=saved)
 
 
-def room_to_save(call: PathCall, sizes: Tensor) -> Saved:
+def room_to_save(call: PathCall, spans: Tensor) -> Saved:
     """A tree has fewer than two nodes for each chunk."""
     return Saved(
-        sizes=sizes,
+        spans=spans,
         inverses=call.per_row(call.settings.chunk, call.working_dtype, shared=True),
         queries=call.per_row(call.BK, call.working_dtype),
         keys=call.per_row(call.BK, call.working_dtype, shared=True),
@@ -53,9 +54,10 @@ def room_to_save(call: PathCall, sizes: Tensor) -> Saved:
         totals=call.per_chunk(2),
         o=call.per_row(call.BV),
         lse=call.per_row(1),
+        beyond=call.per_row(1),
     )
 
 
 def empty_saved(x: Inputs, mode: Mode) -> Saved:
     call = PathCall(x, mode)
-    return room_to_save(call, new_sizes(call))
+    return room_to_save(call, new_spans(call))

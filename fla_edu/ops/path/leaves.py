@@ -47,7 +47,7 @@ def path_product_kernel(
     w_in: View, betas: View, saved: Saved, rests: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
     segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
-    """`X = (I + A)^-1` and `P = I - w^T X (beta w)`.
+    """`X = (I + A)^-1` for `A = beta * pairs`, and `P = I - w^T X (beta w)`.
 
     The grid is (head of `k`, chunk), and a program owns one. Lesson 10.
     """
@@ -55,19 +55,20 @@ def path_product_kernel(
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         t, c = tl.arange(0, plan.CHUNK), tl.arange(0, plan.BK)
-        w, beta, _ = load_factors(w_in, betas, chunk, plan)
-        scaled = beta[:, None] * w
+        w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
+        beta = (factors.share * factors.beta)[:, None]
+        scaled = beta * w
         if w_in.data.dtype.element_ty.primitive_bitwidth == 16:
             w = w.to(DTYPE)  # loses nothing, and saves products
 
         # 1. The inverse.
-        A = tl.where(t[:, None] > t[None, :], beta[:, None] * fine_matmul(w, tl.trans(w), DTYPE), 0.0)
-        X = invert(A, DTYPE)
+        pairs = tl.where(t[:, None] > t[None, :], fine_matmul(w, tl.trans(w), DTYPE), 0.0)
+        X = invert(factors.beta[:, None] * pairs, DTYPE)
         tl.store(shared_tile(saved.inverses, chunk, plan.CHUNK, plan), X)
 
         # 2. Y solves (I + A) Y = scaled. Solving again for what is left over makes up for the rounded inverse.
         rough = matmul(X, scaled.to(DTYPE)).to(DTYPE)
-        left_over = scaled - rough.to(tl.float32) - fine_matmul(A, rough, DTYPE)
+        left_over = scaled - rough.to(tl.float32) - fine_matmul(beta * pairs, rough, DTYPE)
         Y = matmul(X, left_over.to(DTYPE), rough.to(tl.float32))
 
         # 5. The product. The leaves are the tree's even nodes.
@@ -132,8 +133,8 @@ def path_prepare_kernel(
     if chunk.exists:
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units_of(saved, chunk, scale, plan).k, DTYPE)
         v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
-        w, beta, _ = load_factors(w_in, betas, chunk, plan)
-        w, scaled = w.to(DTYPE), (beta[:, None] * w).to(DTYPE)
+        w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
+        w, scaled = w.to(DTYPE), (factors.beta[:, None] * w).to(DTYPE)
         X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
 
         # 2, 5. What the factors take, and the keys at the end.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.products import unit_for
+from fla_edu.ops.common.products import inverse, unit_for
 from fla_edu.ops.common.tiles import View, head_of, load_rows, optional_view
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
@@ -25,10 +25,12 @@ from fla_edu.ops.path.chunks import (
 from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
 from fla_edu.ops.path.records import Inputs, Saved, WholeRows
 from fla_edu.ops.path.tree_backward import BlockSums
-from fla_edu.ops.path.units import LIFT, LOWER, in_unit, load_factors, matmul, units_of
+from fla_edu.ops.path.units import LEAST_GRADIENT, LIFT, LOWER, in_unit, load_factors, matmul, scaled_to_fit, units_of
 from fla_edu.runtime.replay import empty, recorded
 
 GROWTH = tl.constexpr(4096.0)  # room for a product with `X^T`, which sums 64 terms with factors below 64
+LEAST = tl.constexpr(2.0**-40)  # for the unit of a product, as the terms beside it are divided by that
+WHOLE_WEIGHT = tl.constexpr(2.0**LIFT.value - 1)  # with it, the rest of a row has less than 2^-LIFT
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -52,12 +54,12 @@ def path_inside_kernel(
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
         v = load_chunk(v_in, chunk, plan.V, plan.BV, plan)
         do = load_chunk(do_in, chunk, plan.V, plan.BV, plan)
-        w, beta, _ = load_factors(w_in, betas, chunk, plan)
+        w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
         X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
         gates = scaled_gates(g, chunk, scale, plan)
 
         # 2, 3, 4. The scores again.
-        minus_U, _minus_Y = taken(k, (beta[:, None] * w).to(DTYPE), X)
+        minus_U, _minus_Y = taken(k, (factors.beta[:, None] * w).to(DTYPE), X)
         E = noticed(q, w.to(DTYPE))
         scores = scores_inside(q, k, minus_U, E, tl.cumsum(gates.to(tl.float64), 0), units.score)
 
@@ -67,8 +69,11 @@ def path_inside_kernel(
         ds = weights * (dweights - tl.load(chunk_row(whole.means, chunk, plan))[:, None])
         # A whole row of `ds` sums to 0. What is left is the error of its mean, which a large weight would pass on.
         earlier = tl.load(chunk_row(sums.dfrom_start, chunk, plan), before, 0.0)
+        ds = tl.where(weights > WHOLE_WEIGHT, 0.0, ds)  # nothing but that error
         ds -= weights * ((earlier + tl.sum(ds, 1)) * LOWER)[:, None]
-        store_chunk(ds_out, chunk, plan.CHUNK, ds, plan)
+        largest = tl.max(tl.abs(ds))
+        tl.store(sums.largest_ds + chunk.index, largest)
+        store_chunk(ds_out, chunk, plan.CHUNK, in_unit(ds, unit_for(largest, LEAST_GRADIENT), DTYPE), plan)
         weightsT = tl.trans(weights.to(do.dtype))
         dv = matmul(weightsT, do, tl.load(chunk_tile(sums.dv, chunk, plan.BV, plan), after, 0.0))
         store_chunk(dv_out, chunk, plan.V, dv * LOWER, plan)
@@ -85,7 +90,7 @@ def path_inside_kernel(
 
 
 class InsideGradients(NamedTuple):
-    ds: Tensor  # [B, T, H, at least CHUNK]: each query's, for the keys of its own chunk
+    ds: Tensor  # [B, T, H, at least CHUNK]: each query's, for the keys of its own chunk; see `largest_ds`
     dv: Tensor  # a share for each head of `q`
     dg: Tensor | None
 
@@ -128,12 +133,6 @@ def w_times(
     return total
 
 
-@triton.jit
-def unit_of_tile(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """For a product on its way to the next. No bound will do: its queries and keys may be far below their units."""
-    return 1.0 if DTYPE == tl.float32 else unit_for(tl.max(tl.abs(x)), 2.0**-40)
-
-
 @triton.jit(do_not_specialize=VARYING)
 def path_gradients_kernel(
     q_in: View, k_in: View, w_in: View, betas: View, dq_out: View, dk_out: View, dw_out: View, dbeta_out: View,
@@ -156,37 +155,34 @@ def path_gradients_kernel(
         dq_unit = tl.load(sums.dq.units + chunk.index, before, 0.0)
         dk_unit = tl.load(sums.dk.units + chunk.index, after, 0.0)
         dP_unit = tl.load(sums.dproducts.units + chunk.index, before & after, 0.0)
-        own = unit_for(tl.max(tl.abs(ds)), 1e-20)
-        own = tl.maximum(tl.maximum(own, dP_unit), tl.maximum(dq_unit, dk_unit))
+        ds_unit = unit_for(tl.load(sums.largest_ds + chunk.index), LEAST_GRADIENT)
+        own = tl.maximum(tl.maximum(ds_unit, dP_unit), tl.maximum(dq_unit, dk_unit))
         dqueries = (tl.load(chunk_tile(sums.dq.digits, chunk, plan.BK, plan), before, 0.0) * (dq_unit / own)).to(DTYPE)
         dkeys = (tl.load(chunk_tile(sums.dk.digits, chunk, plan.BK, plan), after, 0.0) * (dk_unit / own)).to(DTYPE)
-        ds = in_unit(ds, own, DTYPE)
+        ds = (ds * (ds_unit / own)).to(DTYPE)
         dP_unit = dP_unit / own
         unit = own * LOWER * scale * tl.load(whole.units + chunk.stream)
 
-        # 2, 3. The factors again.
+        # 2, 3. The factors again. `E` is without the balance: a weak factor's `dbeta` is as large as any.
         q = in_unit(load_chunk(q_in, chunk, plan.K, plan.BK, plan), units.q, DTYPE)
         k = in_unit(load_chunk(k_in, chunk, plan.K, plan.BK, plan), units.k, DTYPE)
-        w, beta, w_unit = load_factors(w_in, betas, chunk, plan)
+        w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
+        w_unit, balance, beta, share = factors
         w, scaled = w.to(DTYPE), (beta[:, None] * w).to(DTYPE)
         X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
         minus_U, minus_Y = taken(k, scaled, X)
-        E = noticed(q, w)
+        E = tl.where(t[:, None] >= t[None, :], matmul(q, tl.trans(w)) * balance[None, :], 0.0).to(DTYPE)
+        back = inverse(balance)[:, None]
 
         # 11. Back through steps 4 and 5. Each product gets a unit of its own, and a sum is in that of its last term.
+        # No bound will do, as a chunk's queries and keys may be far below their units.
         dE = matmul(dqueries, tl.trans(minus_Y), matmul(ds, tl.trans(minus_U)))
-        dE = tl.where(t[:, None] >= t[None, :], dE, 0.0)
-        dE_unit = unit_of_tile(dE, DTYPE)
-        dE = in_unit(dE, dE_unit, DTYPE)
+        dE, dE_unit = scaled_to_fit(tl.where(t[:, None] >= t[None, :], dE, 0.0), DTYPE, LEAST)
         dq = matmul(dE, w, matmul(ds, k, dqueries.to(tl.float32)) * (1 / dE_unit))
         store_chunk(dq_out, chunk, plan.K, dE_unit * unit * units.k * dq, plan)
-        dU = -matmul(w, tl.trans(dkeys), matmul(tl.trans(E), ds))
-        FU_unit = unit_of_tile(dU, DTYPE) * GROWTH
-        dU = in_unit(dU, FU_unit, DTYPE)
-        dY = dP_unit * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
-        dY = -matmul(tl.trans(E), dqueries, dY)
-        FY_unit = unit_of_tile(dY, DTYPE) * GROWTH
-        dY = in_unit(dY, FY_unit, DTYPE)
+        dU, FU_unit = scaled_to_fit(-matmul(w, tl.trans(dkeys), back * matmul(tl.trans(E), ds)), DTYPE, LEAST, GROWTH)
+        dY = (dP_unit * balance)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
+        dY, FY_unit = scaled_to_fit(-back * matmul(tl.trans(E), dqueries, dY), DTYPE, LEAST, GROWTH)
 
         # 12. Back through the inverse.
         FU = tl.where(t[:, None] > t[None, :], matmul(tl.trans(X), dU), 0.0).to(DTYPE)
@@ -194,9 +190,7 @@ def path_gradients_kernel(
         store_chunk(dk_out, chunk, plan.K, FU_unit * unit * units.q * dk, plan)
         FY = matmul(tl.trans(X), dY).to(DTYPE)
         dA = matmul(FU, tl.trans(minus_U), matmul(FY, tl.trans(minus_Y)) * (FY_unit / FU_unit))
-        dA = tl.where(t[:, None] > t[None, :], FU_unit * dA, 0.0)
-        dA_unit = unit_of_tile(dA, DTYPE)
-        dA = in_unit(dA, dA_unit, DTYPE)
+        dA, dA_unit = scaled_to_fit(tl.where(t[:, None] > t[None, :], FU_unit * dA, 0.0), DTYPE, LEAST)
 
         # 13. Back to beta and w, and out of the units. In `dw`, the term `-Y dP^T` is `X through_P`.
         dscaled = matmul(FU, k, FY.to(tl.float32) * (FY_unit / FU_unit))
@@ -207,9 +201,9 @@ def path_gradients_kernel(
         dw = matmul(tl.trans(dE), q, matmul(minus_U, dkeys, beta[:, None] * dscaled) * (1 / dE_unit))
         dw = matmul(tl.trans(dA), scaled, dw * (dE_unit / dA_unit))
         through_P = -(dP_unit * beta)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, True, plan)
-        P_unit = unit_of_tile(through_P, DTYPE)
-        dw = matmul(X, in_unit(through_P, P_unit, DTYPE), dw * (dA_unit / P_unit))
-        store_chunk(dw_out, chunk, plan.K, (P_unit * unit / w_unit)[:, None] * dw, plan)
+        through_P, P_unit = scaled_to_fit(through_P, DTYPE, LEAST)
+        dw = matmul(X, through_P, dw * (dA_unit / P_unit))
+        store_chunk(dw_out, chunk, plan.K, (P_unit * unit / w_unit * share)[:, None] * dw, plan)
 
 
 class LeafGradients(NamedTuple):

@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     `index` and `shared` count chunks and heads, as in `chunks.py`. Gates and `lse` are in base 2, and include `scale`.
     """
 
-    sizes: Buffer  # [N, H, 4]: the bits of the largest rows of `q` and `k`, and how far the smallest are below infinity
+    spans: Buffer  # of the rows of `q` and `k`; see `spans.py`
     inverses: Buffer  # [shared, CHUNK, CHUNK]: X
     queries: Buffer  # [index, CHUNK, BK]: carried to the start of their chunk
     keys: Buffer  # [shared, CHUNK, BK]: carried to its end
@@ -45,6 +45,7 @@ class Saved(NamedTuple):
     # Otherwise an attention sink, or values with a mean, would break the contract.
     o: Buffer
     lse: Buffer  # [index, CHUNK]
+    beyond: Buffer  # [index, CHUNK]: a row's highest score with a key of another chunk
 
 
 class WholeRows(NamedTuple):
@@ -52,6 +53,7 @@ class WholeRows(NamedTuple):
 
     units: Buffer  # [N, H], from `measuring.py`. `ds`, and all `BlockSums` but `dv`, have `LOWER` times it for a unit
     means: Buffer  # [index, CHUNK]: `do . o`, in that unit
+    spans: Buffer  # of the rows of `do`, and later of the gradients, for `refusing.py`
 
 
 class CacheTensors(NamedTuple):

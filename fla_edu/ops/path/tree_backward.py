@@ -26,6 +26,7 @@ class BlockSums(NamedTuple):
     dto_end: Buffer
     dproducts: Scaled  # [index, BK, BK], at a block's first chunk
     dtotals: Buffer  # [index], likewise
+    largest_ds: Buffer  # [index]: among a leaf's own tokens
 
 
 def empty_sums(call: PathCall) -> BlockSums:
@@ -37,6 +38,7 @@ def empty_sums(call: PathCall) -> BlockSums:
         dto_end=call.per_row(1),
         dproducts=empty_scaled(call, call.BK),
         dtotals=call.per_chunk(1),
+        largest_ds=call.per_chunk(1),
     )
 
 
@@ -129,5 +131,5 @@ def join_backward(
     )
     return BlockSums(
         dq=pairs.dq, dk=pairs.dk, dv=pairs.dv, dfrom_start=pairs.dfrom_start, dto_end=pairs.dto_end,
-        dproducts=dproducts, dtotals=dtotals,
+        dproducts=dproducts, dtotals=dtotals, largest_ds=pairs.largest_ds,
     )

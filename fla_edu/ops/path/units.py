@@ -14,16 +14,19 @@ import triton
 import triton.language as tl
 
 from fla_edu.ops.common.gates import LOG2_E
-from fla_edu.ops.common.products import unit_for
+from fla_edu.ops.common.products import inverse, unit_for
 from fla_edu.ops.common.tiles import Buffer, View, load_tokens
 from fla_edu.ops.path.call import PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, load_chunk, rows_of
 from fla_edu.ops.path.records import Saved
+from fla_edu.ops.path.spans import OF_K, OF_Q, load_span
 
 SMALLEST_UNIT = tl.constexpr(2.0**-50)  # so that a product of two is not 0
 TOP = tl.constexpr(64.0)  # a factor can take 90 times a key's largest entry from it, and that must fit too
 LIFT = tl.constexpr(14)  # the softmax's weights are times 2^LIFT, or the small ones would be lost in float16
 LOWER = tl.constexpr(2.0**-LIFT.value)  # undoes that
+LEAST_GRADIENT = tl.constexpr(1e-20)  # a tile of gradients below it gets no smaller unit
+WEAK, WEAKEST = tl.constexpr(2.0**-10), tl.constexpr(2.0**-21)  # see `balanced`
 
 
 class Units(NamedTuple):
@@ -43,6 +46,15 @@ class Scaled(NamedTuple):
     units: Buffer
 
 
+class Factors(NamedTuple):
+    """A number for each of a chunk's Householder factors, in float32."""
+
+    unit: tl.tensor  # of `w`, which it leaves at most about 1 long
+    balance: tl.tensor  # the part of `unit` that is there because the factor is weak: nearly always 1
+    beta: tl.tensor  # times `unit^2`, and raised if it was too weak
+    share: tl.tensor  # the part of `beta` that is real: nearly always 1
+
+
 def empty_scaled(call: PathCall, rows: int, depth: int = 1) -> Scaled:
     """Room for tiles of `[rows, BK]`, at `depth` levels."""
     return Scaled(digits=call.per_chunk(depth * rows * call.BK, call.working_dtype), units=call.per_chunk(depth))
@@ -57,8 +69,8 @@ def power_below(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def units_of(saved: Saved, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> Units:
     leader = chunk.stream - chunk.head % plan.GROUP
-    q = power_below(tl.load(saved.sizes + 4 * chunk.stream)) * (1 / TOP)
-    k = power_below(tl.load(saved.sizes + 4 * leader + 1)) * (1 / TOP)
+    q = power_below(load_span(saved.spans, chunk.stream, OF_Q).largest) * (1 / TOP)
+    k = power_below(load_span(saved.spans, leader, OF_K).largest) * (1 / TOP)
     return Units(q=q, k=k, score=q * k * scale * LOG2_E)
 
 
@@ -68,26 +80,42 @@ def in_unit(x: tl.tensor, unit: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scaled_to_fit(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A float32 tile as the digits and the unit of a `Scaled`."""
-    unit = unit_for(tl.max(tl.abs(x)), 1e-20)
+def scaled_to_fit(
+    x: tl.tensor, DTYPE: tl.constexpr, LEAST: tl.constexpr = LEAST_GRADIENT, ROOM: tl.constexpr = 1.0
+) -> tuple[tl.tensor, tl.tensor]:
+    """A float32 tile as digits in `DTYPE` and their unit. The digits can grow `ROOM` times and still fit."""
+    unit = 1.0 if DTYPE == tl.float32 else unit_for(tl.max(tl.abs(x)), LEAST) * ROOM
     return in_unit(x, unit, DTYPE), unit
 
 
 @triton.jit
-def unit_of_direction(largest: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    """From the largest entry of a `w`. Its length is a sum, and is usually 1, which lies right on a power of two."""
+def balanced(largest: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> Factors:
+    """The unit is from the `largest` entry of a `w`. Its length is a sum, and usually 1, right on a power of two.
+
+    `beta * w` would underflow for a `WEAK` factor, so `w` gives it some of its size. Below `WEAKEST` that is not
+    enough, and `beta` is raised to there: a chunk of such factors moves a vector about as far as rounding it does.
+    Thousands would add up, so `P` takes only the real `share`. So does `dw`, which is in proportion to `beta`.
+    """
     unit = tl.where(largest > 0, 4 * power_below(largest), 1.0)
-    return tl.where(tl.abs(beta) * unit * unit < 2.0**-10, 64 * unit, unit)  # or `beta * w` would underflow in float16
+    beta *= unit * unit
+    raised = (tl.abs(beta) < WEAKEST) & (beta != 0) & (DTYPE == tl.float16)
+    balance = tl.where(tl.abs(beta) < WEAK, 256.0, 1.0)
+    return Factors(
+        unit=unit * balance,
+        balance=balance,
+        beta=tl.where(raised, WEAKEST, beta) * balance * balance,
+        share=tl.where(raised, beta * (1 / WEAKEST), 1.0),
+    )
 
 
 @triton.jit
-def load_factors(w: View, beta: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
-    """`w / unit`, `beta * unit^2` and `unit`, in float32: the same factors, with a `w` that is at most about 1 long."""
-    x = load_chunk(w, chunk, plan.K, plan.BK, plan).to(tl.float32)
-    strength = load_tokens(beta, chunk.batch, chunk.head, rows_of(chunk, plan))
-    unit = unit_of_direction(tl.max(tl.abs(x), 1), strength)
-    return x * (1 / unit)[:, None], strength * unit * unit, unit
+def load_factors(
+    w_in: View, betas: View, chunk: PathChunk, DTYPE: tl.constexpr, plan: PathPlan
+) -> tuple[tl.tensor, Factors]:
+    """A chunk of `w` in its units, in float32, and what goes with it."""
+    w = load_chunk(w_in, chunk, plan.K, plan.BK, plan).to(tl.float32)
+    factors = balanced(tl.max(tl.abs(w), 1), load_tokens(betas, chunk.batch, chunk.head, rows_of(chunk, plan)), DTYPE)
+    return w * inverse(factors.unit)[:, None], factors
 
 
 @triton.jit

@@ -7,7 +7,7 @@ adds to a total needs that total in the same unit. In bfloat16 the units are 1, 
 
 import triton.language as tl
 
-from fla_edu.ops.common.products import float16_unit
+from fla_edu.ops.common.products import float16_unit, inverse
 from fla_edu.ops.engine.hopper.machine import operand
 from fla_edu.runtime.gluon import Shared, barrier, gl, jit
 
@@ -16,8 +16,8 @@ SMALLEST = gl.constexpr(2.0**-40)  # no tile counts as smaller, so that a total 
 
 @jit
 def over(unit: tl.tensor) -> tl.tensor:
-    """`1 / unit`, in one instruction."""
-    return (0x7F000000 - gl.to_tensor(unit).to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+    """`1 / unit`, for a unit that may be a plain 1."""
+    return inverse(gl.to_tensor(unit))
 
 
 @jit

@@ -47,7 +47,7 @@ from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import HopperTiles
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
-from fla_edu.ops.path.units import Scaled, units_of
+from fla_edu.ops.path.units import LEAST_GRADIENT, Scaled, units_of
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
@@ -62,7 +62,7 @@ def load_scaled(x: Scaled, row: tl.tensor, part: Part, plan: PathPlan) -> tl.ten
 @jit
 def store_scaled(x: Scaled, row: tl.tensor, part: Part, rows: tl.tensor, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
     """The reverse. Returns the digits, and the one unit that all the program's chunks get."""
-    unit = unit_for(gl.max(gl.max(gl.abs(rows), 1), 0), 1e-20)
+    unit = unit_for(gl.max(gl.max(gl.abs(rows), 1), 0), LEAST_GRADIENT)
     digits = (rows * over(unit)).to(gl.float16)
     store_tile(x.digits, row, part, digits, plan)
     gl.store(x.units + row // CHUNK + part.start // CHUNK, unit)

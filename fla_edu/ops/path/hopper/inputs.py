@@ -11,7 +11,7 @@ from fla_edu.ops.path.call import PathPlan
 from fla_edu.ops.path.chunks import PathChunk
 from fla_edu.ops.path.hopper.rows import Part, addresses
 from fla_edu.ops.path.leaves import in_base_2
-from fla_edu.ops.path.units import unit_of_direction
+from fla_edu.ops.path.units import Factors, balanced
 from fla_edu.runtime.gluon import Shared, gl, jit
 
 
@@ -44,13 +44,24 @@ def in_unit(x: tl.tensor, unit: tl.tensor) -> tl.tensor:
 
 
 @jit
-def load_factors(w_in: View, betas: View, chunk: PathChunk, plan: PathPlan) -> tuple[tl.tensor, ...]:
-    """As `units.load_factors`."""
+def load_factors(
+    w_in: View, betas: View, kept: Shared, chunk: PathChunk, plan: PathPlan
+) -> tuple[tl.tensor, tl.tensor]:
+    """`w` and `beta * w`, in their units. Two vectors are `kept` for `factors_in`; all four would not fit."""
     t = gl.arange(0, CHUNK, gl.SliceLayout(1, whole_rows(plan.BK)))
     beta = load_tokens(betas, chunk.batch, chunk.head, Rows(start=chunk.start, t=t, size=chunk.tokens))
     w = load_input(w_in, chunk, plan).to(gl.float32)
-    unit = unit_of_direction(gl.max(gl.abs(w), 1), beta)
-    return w * over(unit)[:, None], beta * unit * unit, unit
+    largest = gl.max(gl.abs(w), 1)
+    kept.index(0).store(largest)
+    kept.index(1).store(beta)
+    factors = balanced(largest, beta, gl.float16)
+    w *= over(factors.unit)[:, None]
+    return w, factors.beta[:, None] * w
+
+
+@jit
+def factors_in(kept: Shared, LAYOUT: gl.constexpr) -> Factors:
+    return balanced(kept.index(0).load(LAYOUT), kept.index(1).load(LAYOUT), gl.float16)
 
 
 @jit

@@ -24,6 +24,7 @@ from fla_edu.ops.path.chunks import PathChunk, in_head, own_chunk
 from fla_edu.ops.path.hopper.inputs import (
     between,
     expect,
+    factors_in,
     in_unit,
     load_factors,
     load_gates,
@@ -47,22 +48,23 @@ def multiply_factors(
     """Fills in the four tiles, and stores `X` and `P`."""
     VECTORS: gl.constexpr = result(plan.BK, 4)
     whole = Part(start=0, end=CHUNK)
-    x, beta, _ = load_factors(w_in, betas, chunk, plan)
+    w_rest, kept = new_tile(plan.BK), vectors(2, CHUNK)
+    x, beta_x = load_factors(w_in, betas, kept, chunk, plan)
     high, rest = split(x, gl.float16)
-    w_rest, strengths = new_tile(plan.BK), vectors(1, CHUNK).index(0)
     w.store(high)
     w_rest.store(rest)
-    scaled.store((beta[:, None] * x).to(gl.float16))
-    strengths.store(beta)
+    scaled.store(beta_x.to(gl.float16))
     publish()
 
     # 1. The inverse.
     pairs = start_adding(w, transposed(w_rest), start(w_rest, transposed(w), SQUARE))
     pairs = start_adding(w, transposed(w), pairs)
-    minus_beta = -strengths.load(gl.SliceLayout(1, SQUARE))
+    factors = factors_in(kept, gl.SliceLayout(1, SQUARE))
+    minus_beta = -factors.share * factors.beta
     i, j = places(SQUARE)
-    minus_A = gl.where(i > j, minus_beta[:, None] * finish(pairs), 0.0)
-    high, rest = split(minus_A, gl.float16)
+    pairs = gl.where(i > j, finish(pairs), 0.0)
+    minus_A = -factors.beta[:, None] * pairs
+    high, rest = split(minus_beta[:, None] * pairs, gl.float16)
     A_high, A_rest = operand(high, gl.float16, VECTORS), operand(rest, gl.float16, VECTORS)
     inside = in_the_diagonal_blocks()
     below = operand(gl.where(inside, 0.0, minus_A), gl.float16, SQUARE)

@@ -15,6 +15,7 @@ from fla_edu.ops.engine.hopper.machine import (
     CHUNK,
     TOKENS,
     finish,
+    finish_with,
     operand,
     places,
     publish,
@@ -27,15 +28,24 @@ from fla_edu.ops.engine.hopper.machine import (
 from fla_edu.ops.engine.hopper.ranges import measure, over, store_in_range
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
-from fla_edu.ops.path.hopper.inputs import between, in_unit, load_factors, load_gates, load_input, new_tile, sum_gates
+from fla_edu.ops.path.hopper.inputs import (
+    between,
+    factors_in,
+    in_unit,
+    load_factors,
+    load_gates,
+    load_input,
+    new_tile,
+    sum_gates,
+)
 from fla_edu.ops.path.hopper.rows import Part, addresses, load_numbers, load_tile, store_rows
 from fla_edu.ops.path.hopper.stream import arrive, can_be_copied, fetch, own_values
 from fla_edu.ops.path.leaves import FLOOR
-from fla_edu.ops.path.leaves_backward import GROWTH
+from fla_edu.ops.path.leaves_backward import GROWTH, WHOLE_WEIGHT
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import PathTiles
 from fla_edu.ops.path.tree_backward import BlockSums
-from fla_edu.ops.path.units import LIFT, LOWER, units_of
+from fla_edu.ops.path.units import LEAST_GRADIENT, LIFT, LOWER, units_of
 from fla_edu.runtime.gluon import Shared, barrier, gl, hopper, jit
 
 
@@ -77,13 +87,15 @@ def load_digits(digits: tl.tensor, chunk: PathChunk, wanted: tl.tensor, plan: Pa
 
 
 @jit
-def scores_again(x: Leaf) -> tl.tensor:
-    """Steps 2 to 4, without the gates. Fills in the factors."""
+def scores_again(x: Leaf, kept: Shared) -> tl.tensor:
+    """Steps 2 to 4, without the gates. Fills in the factors, and `E` without the balance."""
     i, j = places(SQUARE)
     overlaps, noticed = start(x.scaled, transposed(x.k), SQUARE), start(x.q, transposed(x.w), SQUARE)
     Y, plain = start(x.X, x.scaled, SQUARE), start(x.q, transposed(x.k), SQUARE)
     x.minus_U.store(gl.where(i > j, -finish(overlaps, 3), 0.0).to(gl.float16))
-    x.E.store(gl.where(i >= j, finish(noticed, 2), 0.0).to(gl.float16))
+    noticed = gl.where(i >= j, finish(noticed, 2), 0.0)
+    x.E.store((noticed * factors_in(kept, gl.SliceLayout(0, SQUARE)).balance[None, :]).to(gl.float16))
+    E = operand(noticed, gl.float16, SQUARE)
     publish()
     taken = start(x.X, x.minus_U, SQUARE)
     x.minus_Y.store((-finish(Y, 2)).to(gl.float16))
@@ -91,7 +103,7 @@ def scores_again(x: Leaf) -> tl.tensor:
     barrier()
     x.minus_U.store(taken.to(gl.float16))
     publish()
-    return finish(start_adding(x.E, x.minus_U, plain))
+    return finish_with(start_adding(E, x.minus_U, plain), E)
 
 
 @jit
@@ -134,14 +146,12 @@ def path_hopper_gradients_kernel(
         fetch(dP, sums.dproducts.digits + own * CHUNK, CHUNK, rows_if(before & after).end, CHUNK)
         q, k, gates = load_input(q_in, chunk, plan), load_input(k_in, chunk, plan), load_gates(g, chunk, scale)
         units, unit = units_of(saved, chunk, scale, plan), gl.load(whole.units + chunk.stream)
-        w, beta, w_unit = load_factors(w_in, betas, chunk, plan)
-        parts, factors = vectors(2, CHUNK), vectors(2, CHUNK)
+        parts, kept = vectors(2, CHUNK), vectors(2, CHUNK)
+        w, scaled = load_factors(w_in, betas, kept, chunk, plan)
         x.q.store(in_unit(q, units.q))
         x.k.store(in_unit(k, units.k))
         x.w.store(w.to(gl.float16))
-        x.scaled.store((beta[:, None] * w).to(gl.float16))
-        factors.index(0).store(beta)
-        factors.index(1).store(w_unit)
+        x.scaled.store(scaled.to(gl.float16))
         sum_gates(gates, parts)
         arrive()
 
@@ -155,7 +165,7 @@ def path_hopper_gradients_kernel(
         dq_unit = gl.load(sums.dq.units + chunk.index, before, other=0.0)
         dk_unit = gl.load(sums.dk.units + chunk.index, after, other=0.0)
         dP_unit = gl.load(sums.dproducts.units + chunk.index, before & after, other=0.0)
-        scores = scores_again(x)
+        scores = scores_again(x, kept)
 
         # 9, 14. The gradients of the scores, the values and the gates. A row of `ds` is mended to sum to 0.
         rounded = tiles(1, CHUNK, CHUNK, DTYPE).index(0)  # any later, it could get the place of `v` while that is read
@@ -166,6 +176,7 @@ def path_hopper_gradients_kernel(
         publish()
         new_dv = start_adding(transposed(rounded), do, dv)
         dscores = weights * ((1 / unit) * finish(dweights, 1) - mean[:, None])
+        dscores = gl.where(weights > WHOLE_WEIGHT, 0.0, dscores)
         dscores -= weights * ((earlier + gl.sum(dscores, 1)) * LOWER)[:, None]
         dv = finish(new_dv)
         barrier()  # a store passes through shared memory, in any place that is not named again
@@ -175,24 +186,28 @@ def path_hopper_gradients_kernel(
             store_tokens(dg_out, chunk, gl.where(gates == FLOOR, 0.0, dg), TOKENS)
 
         # The four gradients that go on get one unit.
-        common = unit_for(gl.max(gl.max(gl.abs(dscores), 1), 0), 1e-20)
-        common = gl.maximum(gl.maximum(common, dP_unit), gl.maximum(dq_unit, dk_unit))
+        largest = gl.max(gl.max(gl.abs(dscores), 1), 0)
+        gl.store(sums.largest_ds + chunk.index, largest)
+        common = gl.maximum(gl.maximum(unit_for(largest, LEAST_GRADIENT), dP_unit), gl.maximum(dq_unit, dk_unit))
         ds, dqueries, dkeys = new_tile(CHUNK), new_tile(CHUNK), new_tile(CHUNK)
         ds.store(in_unit(dscores, common))
         dqueries.store((dq_digits.to(gl.float32) * (dq_unit * over(common))).to(gl.float16))
         dkeys.store((dk_digits.to(gl.float32) * (dk_unit * over(common))).to(gl.float16))
         dP_unit *= over(common)
         unit *= common * LOWER * scale
-        beta, w_unit = factors.index(0).load(BY_ROW), factors.index(1).load(BY_ROW)
+        factors = factors_in(kept, BY_ROW)
+        beta, balance = factors.beta[:, None], factors.balance[:, None]
         publish()
 
         # 11. Back through steps 4 and 5. Each product gets a unit of its own, and a sum is in that of its last term.
-        for_dY = start(x.w, dP, SQUARE)
+        for_dY, for_dU = start(x.w, dP, SQUARE), start(x.w, transposed(dkeys), SQUARE)
         for_dE = start_adding(dqueries, transposed(x.minus_Y), start(ds, transposed(x.minus_U), SQUARE))
-        for_dU = start_adding(x.w, transposed(dkeys), start(transposed(x.E), ds, SQUARE))
-        for_dY = start_adding(transposed(x.E), dqueries, dP_unit * finish(for_dY, 4))
+        for_dY, for_dU = hopper.warpgroup_mma_wait(2, deps=[for_dY, for_dU])
+        for_dU = start_adding(transposed(x.E), ds, balance * for_dU)
+        for_dY = start_adding(transposed(x.E), dqueries, (dP_unit * balance) * for_dY)
         dq = start_adding(ds, x.k, dqueries.load(SQUARE).to(gl.float32))
         for_dE, for_dU, for_dY, dq = hopper.warpgroup_mma_wait(0, deps=[for_dE, for_dU, for_dY, dq])
+        for_dU, for_dY = for_dU * over(balance), for_dY * over(balance)
         dU, dY, dE = x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
         maxima = vectors(3, CHUNK)
         dE_unit = store_in_range(dE, gl.where(i >= j, for_dE, 0.0), maxima.index(0))  # its barrier frees the other two
@@ -223,7 +238,7 @@ def path_hopper_gradients_kernel(
         dk, for_dA, dscaled, dw, for_P = hopper.warpgroup_mma_wait(0, deps=[dk, for_dA, dscaled, dw, for_P])
 
         # 13. Back to beta and w, and out of the units. In `dw`, the term `-Y dP^T` is `X through_P`.
-        for_dA, for_P = gl.where(i > j, FU_unit * for_dA, 0.0), -(dP_unit * beta)[:, None] * for_P
+        for_dA, for_P = gl.where(i > j, FU_unit * for_dA, 0.0), -(dP_unit * beta) * for_P
         dA_unit = measure(gl.maximum(gl.abs(for_dA), gl.abs(for_P)), maxima.index(0), gl.float16)
         dA.store(in_unit(for_dA, dA_unit))
         through_P.store(in_unit(for_P, dA_unit))
@@ -234,9 +249,9 @@ def path_hopper_gradients_kernel(
         dw = start_adding(transposed(dA), x.scaled, start_adding(x.X, through_P, dw))
         dscaled, dw = hopper.warpgroup_mma_wait(0, deps=[dscaled, dw])
         unit *= dA_unit * units.q * units.k
-        dbeta = unit * w_unit * w_unit * gl.sum(dscaled * x.w.load(SQUARE).to(gl.float32), 1)
+        dbeta = unit * factors.unit * factors.unit * gl.sum(dscaled * x.w.load(SQUARE).to(gl.float32), 1)
         store_tokens(dbeta_out, chunk, dbeta, BY_ROW)
-        store_chunk(dw_out, chunk, (unit / w_unit)[:, None] * (dw + beta[:, None] * dscaled), plan.K, plan)
+        store_chunk(dw_out, chunk, (unit / factors.unit * factors.share)[:, None] * (dw + beta * dscaled), plan.K, plan)
 
 
 def all_gradients(
