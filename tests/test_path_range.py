@@ -147,13 +147,22 @@ def a_large_key_that_nothing_sees(x, do):
     do[:, 69, -1] = 0
 
 
+def a_large_key_that_meets_no_factor(x, do):
+    x["q"] *= 2.0**-30
+    x["k"][:, 69, -1] *= 2.0**30
+
+
 def a_large_gradient_for_a_query_of_zeros(x, do):
     x["q"][:, 69, -1] = 0
     do[:, 69, -1] *= 2.0**30
 
 
 @pytest.mark.parametrize(
-    "spoil", [a_large_query_without_a_gradient, a_large_key_that_nothing_sees, a_large_gradient_for_a_query_of_zeros]
+    "spoil",
+    [
+        a_large_query_without_a_gradient, a_large_key_that_nothing_sees, a_large_key_that_meets_no_factor,
+        a_large_gradient_for_a_query_of_zeros,
+    ],
 )
 def test_a_gradient_made_of_lost_rows_is_nan_in_its_own_sequence_and_head(kernels, spoil):
     shape = SMALL._replace(B=1, T=80, H=2, offsets=(0, 70, 80))

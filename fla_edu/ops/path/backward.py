@@ -57,7 +57,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
         leaves = gradients(call, x, views, within.ds, saved, sums, whole, options.scale, dq=dq)  # steps 11 to 13
         d = Inputs(q=dq, k=leaves.dk, v=within.dv, w=leaves.dw, beta=leaves.dbeta, g=within.dg, cu_seqlens=None)
     if call.working_dtype == torch.float16:
-        refuse_lost_gradients(call, call.views(d), saved, sums, whole, options.scale)
+        refuse_lost_gradients(call, views.w, call.views(d), saved, sums, whole, options.scale)
     heads = x.k.shape[2]
     return d._replace(
         k=add_partials(d.k, heads, x.k.dtype),

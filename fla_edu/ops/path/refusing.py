@@ -14,7 +14,21 @@ from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, load_chunk, own_chunk, store_chunk
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import STREAMING
-from fla_edu.ops.path.spans import INFINITY, OF_DK, OF_DO, OF_DQ, OF_DS, OF_K, OF_Q, Span, load_span, place, widen
+from fla_edu.ops.path.spans import (
+    INFINITY,
+    OF_DBETA,
+    OF_DK,
+    OF_DO,
+    OF_DQ,
+    OF_DS,
+    OF_K,
+    OF_Q,
+    OF_W,
+    Span,
+    load_span,
+    place,
+    widen,
+)
 from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LEAST_GRADIENT, LOWER
 from fla_edu.runtime.launch import launch
@@ -57,18 +71,21 @@ def spans_of_inputs(saved: Saved, chunk: PathChunk, plan: PathPlan) -> tuple[Spa
 
 @triton.jit(do_not_specialize=VARYING)
 def path_review_kernel(
-    dq: View, dk: View, saved: Saved, sums: BlockSums, whole: WholeRows, cu_seqlens: tl.tensor, T: tl.tensor,
-    N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    w: View, dq: View, dk: View, dbeta: View, saved: Saved, sums: BlockSums, whole: WholeRows, cu_seqlens: tl.tensor,
+    T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
-    """The spans of `ds`, `dq` and `dk`. It reads nothing unless rows of `q`, `k` or `do` may have been lost.
+    """The spans that the next kernel compares, from `max |x|`. They stay 0 unless rows may have been lost.
 
     The grid is (head, chunk), and a program owns one. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         q, k = spans_of_inputs(saved, chunk, plan)
-        do = load_span(whole.spans, chunk.stream, OF_DO)
-        if wider_than(q, WIDEST_SPAN) | wider_than(k, WIDEST_SPAN) | wider_than(do, MOST_SHORTFALL):
+        lost = wider_than(q, WIDEST_SPAN) | wider_than(k, WIDEST_SPAN)
+        if lost:  # otherwise one large token can leave `dbeta` far short, and right
+            widen(place(whole.spans, chunk.stream, OF_W), load_chunk(w, chunk, plan.K, plan.BK, plan))
+            widen(place(whole.spans, chunk.stream, OF_DBETA), load_chunk(dbeta, chunk, 1, 1, plan))
+        if lost | wider_than(load_span(whole.spans, chunk.stream, OF_DO), MOST_SHORTFALL):
             ds = tl.load(sums.largest_ds + chunk.index + tl.zeros((1, 1), tl.int32))
             ds = tl.where(ds > LEAST_GRADIENT, ds, 0.0) * LOWER * tl.load(whole.units + chunk.stream)
             widen(place(whole.spans, chunk.stream, OF_DS), ds)
@@ -76,23 +93,31 @@ def path_review_kernel(
             widen(place(whole.spans, chunk.stream, OF_DK), load_chunk(dk, chunk, plan.K, plan.BK, plan))
 
 
+@triton.jit
+def at_most(gradient: View, whole: WholeRows, chunk: PathChunk, OF: tl.constexpr) -> tl.tensor:
+    """The largest row, allowing for what the gradient's own type rounds to 0."""
+    UNSEEN: tl.constexpr = 2.0**-24 if gradient.data.dtype.element_ty == tl.float16 else 1e-30
+    return load_span(whole.spans, chunk.stream, OF).largest + UNSEEN
+
+
 @triton.jit(do_not_specialize=VARYING)
 def path_refuse_gradients_kernel(
     dq: View, dk: View, dw: View, dbeta: View, saved: Saved, whole: WholeRows, scale: tl.tensor, cu_seqlens: tl.tensor,
     T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
-    """`dq` is about `ds k`, and `dk` about `ds^T q`. One that falls far short of that was made of the lost rows alone.
+    """`dq` is about `ds k`, `dk` about `ds^T q`, and `dbeta` about `ds (q . w) (k . w)`. Far less means lost rows.
 
     The grid is (head, chunk), and a program owns one. Lesson 11.
     """
-    UNSEEN: tl.constexpr = 2.0**-24 if dq.data.dtype.element_ty == tl.float16 else 1e-30  # is 0 in the result's type
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
         q, k = spans_of_inputs(saved, chunk, plan)
         least = load_span(whole.spans, chunk.stream, OF_DS).largest * tl.abs(scale) * (1 / MOST_SHORTFALL)
-        lost_dq = load_span(whole.spans, chunk.stream, OF_DQ).largest + UNSEEN < least * k.largest
-        lost_dk = load_span(whole.spans, chunk.stream, OF_DK).largest + UNSEEN < least * q.largest
-        if lost_dq | lost_dk:
+        w = load_span(whole.spans, chunk.stream, OF_W)
+        lost = at_most(dq, whole, chunk, OF_DQ) < least * k.largest
+        lost |= at_most(dk, whole, chunk, OF_DK) < least * q.largest
+        lost |= at_most(dbeta, whole, chunk, OF_DBETA) < least * (q.largest * w.largest) * (k.largest * w.largest)
+        if lost:
             nan = tl.full((plan.CHUNK, plan.BK), float("nan"), tl.float32)
             for n in tl.static_range(3):
                 store_chunk((dq, dk, dw)[n], chunk, plan.K, nan, plan)
@@ -100,8 +125,8 @@ def path_refuse_gradients_kernel(
 
 
 def refuse_lost_gradients(
-    call: PathCall, d: InputViews, saved: Saved, sums: BlockSums, whole: WholeRows, scale: float
+    call: PathCall, w: View, d: InputViews, saved: Saved, sums: BlockSums, whole: WholeRows, scale: float
 ) -> None:
     """`d` has each gradient under its input's name. Those of `v` and `g` are made without the units of `q` and `k`."""
-    call.launch(path_review_kernel, STREAMING, d.q, d.k, saved, sums, whole)
+    call.launch(path_review_kernel, STREAMING, w, d.q, d.k, d.beta, saved, sums, whole)
     call.launch(path_refuse_gradients_kernel, STREAMING, d.q, d.k, d.w, d.beta, saved, whole, scale)

@@ -16,9 +16,9 @@ from fla_edu.ops.path.call import PathCall
 from fla_edu.runtime.replay import recorded
 
 INFINITY = tl.constexpr(0x7F800000)  # its bits
-PLACES = tl.constexpr(4)  # in a buffer, for each sequence and head
+PLACES = tl.constexpr(6)  # in a buffer, for each sequence and head
 OF_Q, OF_K = map(tl.constexpr, range(2))  # the forward's
-OF_DO, OF_DS, OF_DQ, OF_DK = map(tl.constexpr, range(4))  # the backward's
+OF_DO, OF_DS, OF_W, OF_DQ, OF_DK, OF_DBETA = map(tl.constexpr, range(6))  # the backward's
 
 
 class Span(NamedTuple):
