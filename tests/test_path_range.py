@@ -104,6 +104,14 @@ def test_a_huge_gradient_for_a_token_that_sees_only_itself(kernels, token, gate)
     assert_right(x, do, torch.arange(140) != token)
 
 
+def test_a_huge_gradient_that_reaches_no_direction(kernels):
+    """The second token's own factor is the only one between it and a key, and is switched off."""
+    x = draw(PATH, ONE._replace(T=70))
+    do, x["beta"][:, 1] = usual_do(x), 0
+    do[:, 1] *= 2.0**28
+    assert_right(x, do)
+
+
 @pytest.mark.parametrize("power", [12, 20, 24, 60])
 @pytest.mark.parametrize("every", [1, 3])
 def test_weak_factors_have_a_gradient_as_exact_as_any(kernels, power, every):

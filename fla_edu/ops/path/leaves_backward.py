@@ -28,7 +28,6 @@ from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LEAST_GRADIENT, LIFT, LOWER, in_unit, load_factors, matmul, scaled_to_fit, units_of
 from fla_edu.runtime.replay import empty, recorded
 
-GROWTH = tl.constexpr(4096.0)  # room for a product with `X^T`, which sums 64 terms with factors below 64
 LEAST = tl.constexpr(2.0**-40)  # for the unit of a product, as the terms beside it are divided by that
 WHOLE_WEIGHT = tl.constexpr(2.0**LIFT.value - 1)  # with it, the rest of a row has less than 2^-LIFT
 
@@ -180,15 +179,16 @@ def path_gradients_kernel(
         dE, dE_unit = scaled_to_fit(tl.where(t[:, None] >= t[None, :], dE, 0.0), DTYPE, LEAST)
         dq = matmul(dE, w, matmul(ds, k, dqueries.to(tl.float32)) * (1 / dE_unit))
         store_chunk(dq_out, chunk, plan.K, dE_unit * unit * units.k * dq, plan)
-        dU, FU_unit = scaled_to_fit(-matmul(w, tl.trans(dkeys), back * matmul(tl.trans(E), ds)), DTYPE, LEAST, GROWTH)
+        dU, dU_unit = scaled_to_fit(-matmul(w, tl.trans(dkeys), back * matmul(tl.trans(E), ds)), DTYPE, LEAST)
         dY = (dP_unit * balance)[:, None] * w_times(sums.dproducts.digits, w_in, w_unit, chunk, False, plan)
-        dY, FY_unit = scaled_to_fit(-back * matmul(tl.trans(E), dqueries, dY), DTYPE, LEAST, GROWTH)
+        dY, dY_unit = scaled_to_fit(-back * matmul(tl.trans(E), dqueries, dY), DTYPE, LEAST)
 
         # 12. Back through the inverse.
-        FU = tl.where(t[:, None] > t[None, :], matmul(tl.trans(X), dU), 0.0).to(DTYPE)
+        FU = tl.where(t[:, None] > t[None, :], dU_unit * matmul(tl.trans(X), dU), 0.0)
+        FU, FU_unit = scaled_to_fit(FU, DTYPE, LEAST)
         dk = matmul(tl.trans(FU), scaled, matmul(tl.trans(ds), q, dkeys.to(tl.float32)) * (1 / FU_unit))
         store_chunk(dk_out, chunk, plan.K, FU_unit * unit * units.q * dk, plan)
-        FY = matmul(tl.trans(X), dY).to(DTYPE)
+        FY, FY_unit = scaled_to_fit(dY_unit * matmul(tl.trans(X), dY), DTYPE, LEAST)
         dA = matmul(FU, tl.trans(minus_U), matmul(FY, tl.trans(minus_Y)) * (FY_unit / FU_unit))
         dA, dA_unit = scaled_to_fit(tl.where(t[:, None] > t[None, :], FU_unit * dA, 0.0), DTYPE, LEAST)
 

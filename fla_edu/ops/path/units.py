@@ -81,10 +81,10 @@ def in_unit(x: tl.tensor, unit: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scaled_to_fit(
-    x: tl.tensor, DTYPE: tl.constexpr, LEAST: tl.constexpr = LEAST_GRADIENT, ROOM: tl.constexpr = 1.0
+    x: tl.tensor, DTYPE: tl.constexpr, LEAST: tl.constexpr = LEAST_GRADIENT
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A float32 tile as digits in `DTYPE` and their unit. The digits can grow `ROOM` times and still fit."""
-    unit = 1.0 if DTYPE == tl.float32 else unit_for(tl.max(tl.abs(x)), LEAST) * ROOM
+    """A float32 tile as digits in `DTYPE`, and their unit."""
+    unit = 1.0 if DTYPE == tl.float32 else unit_for(tl.max(tl.abs(x)), LEAST)
     return in_unit(x, unit, DTYPE), unit
 
 
@@ -99,7 +99,7 @@ def balanced(largest: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> Factor
     unit = tl.where(largest > 0, 4 * power_below(largest), 1.0)
     beta *= unit * unit
     raised = (tl.abs(beta) < WEAKEST) & (beta != 0) & (DTYPE == tl.float16)
-    balance = tl.where(tl.abs(beta) < WEAK, 256.0, 1.0)
+    balance = tl.where(tl.abs(beta) < WEAK, 1024.0, 1.0)
     return Factors(
         unit=unit * balance,
         balance=balance,

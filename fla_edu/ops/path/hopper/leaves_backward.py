@@ -41,7 +41,7 @@ from fla_edu.ops.path.hopper.inputs import (
 from fla_edu.ops.path.hopper.rows import Part, addresses, load_numbers, load_tile, store_rows
 from fla_edu.ops.path.hopper.stream import arrive, can_be_copied, fetch, own_values
 from fla_edu.ops.path.leaves import FLOOR
-from fla_edu.ops.path.leaves_backward import GROWTH, WHOLE_WEIGHT
+from fla_edu.ops.path.leaves_backward import WHOLE_WEIGHT
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.settings import PathTiles
 from fla_edu.ops.path.tree_backward import BlockSums
@@ -211,10 +211,8 @@ def path_hopper_gradients_kernel(
         dU, dY, dE = x.E, dqueries, new_tile(CHUNK)  # reusing tiles leaves room for a second program
         maxima = vectors(3, CHUNK)
         dE_unit = store_in_range(dE, gl.where(i >= j, for_dE, 0.0), maxima.index(0))  # its barrier frees the other two
-        FU_unit = measure(for_dU, maxima.index(1), gl.float16) * GROWTH
-        FY_unit = measure(for_dY, maxima.index(2), gl.float16) * GROWTH
-        dU.store(in_unit(-for_dU, FU_unit))
-        dY.store(in_unit(-for_dY, FY_unit))
+        dU_unit = store_in_range(dU, -for_dU, maxima.index(1))
+        dY_unit = store_in_range(dY, -for_dY, maxima.index(2))
         dq *= over(dE_unit)
         publish()
 
@@ -223,16 +221,17 @@ def path_hopper_gradients_kernel(
         for_FU, for_FY = start(transposed(x.X), dU, SQUARE), start(transposed(x.X), dY, SQUARE)
         store_chunk(dq_out, chunk, (dE_unit * unit * units.k) * finish(dq, 2), plan.K, plan)
         for_FU, for_FY = hopper.warpgroup_mma_wait(0, deps=[for_FU, for_FY])
-        FU, dA, through_P, FY = dU, dY, dP, operand(for_FY, gl.float16, SQUARE)
-        barrier()
-        FU.store(gl.where(i > j, for_FU, 0.0).to(gl.float16))
+        FU, dA, through_P, for_FY = dU, dY, dP, dY_unit * for_FY
+        FU_unit = store_in_range(FU, gl.where(i > j, dU_unit * for_FU, 0.0), maxima.index(1))
+        FY_unit = measure(for_FY, maxima.index(2), gl.float16)
+        FY = operand(for_FY * over(FY_unit), gl.float16, SQUARE)
         dk = start_adding(transposed(ds), x.q, dkeys.load(SQUARE).to(gl.float32))
         for_dA, dw = start(FY, transposed(x.minus_Y), SQUARE), start(x.minus_U, dkeys, SQUARE)
         publish()
         dk, for_dA, dw, _ = hopper.warpgroup_mma_wait(0, deps=[dk, for_dA, dw, FY])
         dk = start_adding(transposed(FU), x.scaled, dk * over(FU_unit))
         for_dA = start_adding(FU, transposed(x.minus_U), for_dA * (FY_unit * over(FU_unit)))
-        dscaled = start_adding(FU, x.k, for_FY * (FY_unit * over(FU_unit)))
+        dscaled = start_adding(FU, x.k, for_FY * over(FU_unit))
         dw = start_adding(transposed(dE), x.q, dw * over(dE_unit))
         for_P = start(x.w, transposed(dP), SQUARE)
         dk, for_dA, dscaled, dw, for_P = hopper.warpgroup_mma_wait(0, deps=[dk, for_dA, dscaled, dw, for_P])
