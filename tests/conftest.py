@@ -79,6 +79,21 @@ def unreplayed(monkeypatch):
     monkeypatch.setattr(replay.Recordings, "get", lambda *_: None)  # an earlier test may have left one
 
 
+@pytest.fixture(params=["portable", "hopper"])
+def portable_or_hopper(request, monkeypatch, unreplayed):
+    """Runs a test on each kind of PaTH's kernels."""
+    from support import DEVICE, in_teams  # after its assertions are registered for rewriting
+
+    if request.param == "portable":
+        monkeypatch.setattr(choice, "untested", lambda device: "not wanted here")
+        yield
+    elif hardware.describe(torch.device(DEVICE)).is_hopper:
+        with in_teams({"path_hopper_leaves_kernel"}):
+            yield
+    else:
+        pytest.skip("needs Hopper, or no GPU")
+
+
 @pytest.fixture
 def short_segments():
     """Split sequences every 64 tokens, so that tiny inputs take the long-sequence path."""

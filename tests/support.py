@@ -32,6 +32,7 @@ needs_hopper = pytest.mark.skipif(
 )
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
+path_kernels = pytest.mark.usefixtures("portable_or_hopper")
 in_pytorch = pytest.mark.parametrize("backend", ["torch"])  # for what happens before a back end is chosen
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
 

@@ -49,9 +49,9 @@ def test_outputs_and_gradients(shape):
 
 @pytest.mark.parametrize("K", [16, pytest.param(128, marks=pytest.mark.full)])
 def test_several_sweeps(monkeypatch, K):
-    monkeypatch.setattr("fla_edu.ops.path.call.DEPTH", 1)
+    monkeypatch.setattr("fla_edu.ops.path.call.DEPTH", 2)
     with on_hopper() as launches:
-        check(PATH, lasting(draw(PATH, ONE._replace(T=197, K=K))), "triton")
+        check(PATH, lasting(draw(PATH, ONE._replace(T=261, K=K))), "triton")
     assert [name for name, *_ in launches].count("path_hopper_keys_kernel") == 2
 
 

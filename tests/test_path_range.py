@@ -1,7 +1,5 @@
 """PaTH's float16 buffers, beside tokens of very different sizes. On both kinds of kernel."""
 
-import contextlib
-
 import pytest
 import torch
 from support import (
@@ -11,9 +9,8 @@ from support import (
     check_beside_a_huge_token,
     draw,
     got_and_wanted,
-    in_teams,
-    needs_hopper,
     packing,
+    path_kernels,
     running_on,
 )
 
@@ -25,27 +22,22 @@ PATH = OPERATORS["path"]
 ONE = SMALL._replace(H=1)
 
 
-@pytest.fixture(params=["portable", pytest.param("hopper", marks=needs_hopper)])
-def kernels(request, monkeypatch, unreplayed):
-    if request.param == "portable":
-        monkeypatch.setattr("fla_edu.ops.engine.hopper.choice.untested", lambda device: "not wanted here")
-    with in_teams({"path_hopper_leaves_kernel"}) if request.param == "hopper" else contextlib.nullcontext():
-        yield
-
-
 @pytest.mark.parametrize("K", [16, pytest.param(128, marks=pytest.mark.full)])
 @pytest.mark.parametrize(("large", "power"), [("q", 19), ("k", 19), ("qkv", 19), ("v", 60), ("o", 60)])
-def test_a_token_beyond_the_range_of_float16(kernels, large, power, K):
+@path_kernels
+def test_a_token_beyond_the_range_of_float16(large, power, K):
     check_beside_a_huge_token(PATH, large, ONE._replace(K=K), T=130, times=2.0**power)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("K", [16, 128])
-def test_a_huge_gradient_for_the_first_of_many_tokens(kernels, K):
+@path_kernels
+def test_a_huge_gradient_for_the_first_of_many_tokens(K):
     check_beside_a_huge_token(PATH, "o", ONE._replace(K=K), T=2100, times=2.0**40)
 
 
-def test_the_largest_that_a_factor_takes_from_a_key(kernels):
+@path_kernels
+def test_the_largest_that_a_factor_takes_from_a_key():
     """One reflection turns a key with equal entries into one channel, and the next takes twice all of that."""
     x = draw(PATH, ONE._replace(T=6, K=128))
     x["k"][:], x["w"][:] = 1.99, 0
@@ -57,7 +49,8 @@ def test_the_largest_that_a_factor_takes_from_a_key(kernels):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of the NaN
 @pytest.mark.parametrize(("name", "heads"), [("q", [False, False, False, True]), ("k", [False, False, True, True])])
-def test_rows_too_far_apart_give_nan_in_their_own_sequence_and_head(kernels, name, heads):
+@path_kernels
+def test_rows_too_far_apart_give_nan_in_their_own_sequence_and_head(name, heads):
     shape = SMALL._replace(B=1, T=80, H=2, group=2, offsets=(0, 70, 80))
     x, options = draw(PATH, shape), packing(PATH, shape)
     with running_on("triton"):
@@ -77,7 +70,8 @@ def test_rows_too_far_apart_give_nan_in_their_own_sequence_and_head(kernels, nam
 
 
 @pytest.mark.parametrize("name", ["q", "k"])
-def test_a_tiny_row_is_harmless_and_so_is_one_of_zeros(kernels, name):
+@path_kernels
+def test_a_tiny_row_is_harmless_and_so_is_one_of_zeros(name):
     x = draw(PATH, ONE._replace(T=70))
     x[name][:, 5] *= 2.0**-40
     check(PATH, x, "triton")
@@ -97,14 +91,16 @@ def usual_do(x):
 
 
 @pytest.mark.parametrize(("token", "gate"), [(64, -float("inf")), (70, -1e9), (70, -400.0)])
-def test_a_huge_gradient_for_a_token_that_sees_only_itself(kernels, token, gate):
+@path_kernels
+def test_a_huge_gradient_for_a_token_that_sees_only_itself(token, gate):
     x = draw(PATH, ONE._replace(T=140))
     do, x["g"][:, token] = usual_do(x), gate
     do[:, token] *= 2.0**40
     assert_right(x, do, torch.arange(140) != token)
 
 
-def test_a_huge_gradient_that_reaches_no_direction(kernels):
+@path_kernels
+def test_a_huge_gradient_that_reaches_no_direction():
     """The second token's own factor is the only one between it and a key, and is switched off."""
     x = draw(PATH, ONE._replace(T=70))
     do, x["beta"][:, 1] = usual_do(x), 0
@@ -114,7 +110,8 @@ def test_a_huge_gradient_that_reaches_no_direction(kernels):
 
 @pytest.mark.parametrize("power", [12, 20, 24, 60])
 @pytest.mark.parametrize("every", [1, 3])
-def test_weak_factors_have_a_gradient_as_exact_as_any(kernels, power, every):
+@path_kernels
+def test_weak_factors_have_a_gradient_as_exact_as_any(power, every):
     x = draw(PATH, ONE._replace(T=130))
     x["beta"] = x["beta"].float()
     x["beta"][:, ::every] *= 2.0**-power
@@ -124,7 +121,8 @@ def test_weak_factors_have_a_gradient_as_exact_as_any(kernels, power, every):
 
 
 @pytest.mark.parametrize("name", ["q", "k"])
-def test_weak_factors_beside_a_huge_row(kernels, name):
+@path_kernels
+def test_weak_factors_beside_a_huge_row(name):
     x = draw(PATH, ONE._replace(T=130))
     do, token = usual_do(x), 0 if name == "q" else -1
     x["beta"] *= 2.0**-16
@@ -133,7 +131,8 @@ def test_weak_factors_beside_a_huge_row(kernels, name):
     assert_right(x, do, slice(1, -1))
 
 
-def test_weak_factors_do_not_add_up(kernels):
+@path_kernels
+def test_weak_factors_do_not_add_up():
     """All of them lie along the keys. Were each as strong as the kernels raise it to, the first key would lose 0.5%."""
     x = draw(PATH, ONE._replace(T=640, K=64), torch.float16)
     x["k"][:], x["w"][:], x["beta"] = 1, 0.249, torch.full_like(x["beta"], 1e-20, dtype=torch.float32)
@@ -172,7 +171,8 @@ def a_large_gradient_for_a_query_of_zeros(x, do):
         a_large_gradient_for_a_query_of_zeros,
     ],
 )
-def test_a_gradient_made_of_lost_rows_is_nan_in_its_own_sequence_and_head(kernels, spoil):
+@path_kernels
+def test_a_gradient_made_of_lost_rows_is_nan_in_its_own_sequence_and_head(spoil):
     shape = SMALL._replace(B=1, T=80, H=2, offsets=(0, 70, 80))
     x = draw(PATH, shape)
     spoil(x, do := usual_do(x))
@@ -185,7 +185,8 @@ def test_a_gradient_made_of_lost_rows_is_nan_in_its_own_sequence_and_head(kernel
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reason", ["equal values", "no queries", "steep gates", "tiny keys", "last token"])
-def test_a_gradient_that_is_rightly_near_zero_is_not_refused(kernels, reason, dtype):
+@path_kernels
+def test_a_gradient_that_is_rightly_near_zero_is_not_refused(reason, dtype):
     x = draw(PATH, ONE._replace(T=70), dtype)
     do = usual_do(x)
     do[:, 5] *= 2.0**-20

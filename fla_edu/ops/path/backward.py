@@ -13,7 +13,10 @@ import torch
 from fla_edu.ops.common.pieces import add_partials
 from fla_edu.ops.common.tiles import View
 from fla_edu.ops.path.attention_backward import attend_backward
-from fla_edu.ops.path.call import PathCall
+from fla_edu.ops.path.call import InputViews, PathCall
+from fla_edu.ops.path.fine.attention_backward import attend_fine_backward
+from fla_edu.ops.path.fine.carry import carry_with_rests
+from fla_edu.ops.path.fine.leaves import find_rests, scores_inside
 from fla_edu.ops.path.leaves_backward import gradients, inside
 from fla_edu.ops.path.measuring import whole_rows
 from fla_edu.ops.path.records import Inputs, Options, Saved, WholeRows
@@ -24,15 +27,19 @@ from fla_edu.runtime.operator import Mode, Upstream
 from fla_edu.runtime.replay import replayed
 
 
-def descend(call: PathCall, v: View, do: View, saved: Saved, whole: WholeRows, scale: float) -> BlockSums:
+def descend(call: PathCall, x: InputViews, do: View, saved: Saved, whole: WholeRows, scale: float) -> BlockSums:
     """From the root to the leaves, whose gradients it returns."""
     carried, crossed, sums = empty_carried(call, with_queries=True), empty_crossed(call), empty_sums(call)
+    rests = find_rests(call, x, saved, scale)
     for sweep in reversed(call.sweeps):
         carry(call, saved, sweep, into=carried)  # step 7 again
-        attend_backward(call, v, do, saved, carried, whole, scale, sweep, into=sums, crossed=crossed)  # steps 9 and 10
-        for level in reversed(sweep):
-            if level + 1 < call.levels:  # no pair of tokens lies on both sides of a half of the root
-                sums = join_backward(call, saved, carried, crossed, sums, sweep, level)  # step 10, for P and total
+        attend_backward(call, x.v, do, saved, carried, whole, scale, sweep, into=sums, crossed=crossed)  # steps 9, 10
+        for half in reversed(call.halves(sweep)):
+            carry_with_rests(call, saved, rests, half, into=carried)  # the same steps, for the heads with large scores
+            attend_fine_backward(call, x.v, do, saved, carried, whole, scale, half, into=sums, crossed=crossed)
+            for level in reversed(half):
+                if level + 1 < call.levels:  # no pair of tokens lies on both sides of a half of the root
+                    sums = join_backward(call, saved, carried, crossed, sums, sweep, level)  # step 10, for P and total
     return sums
 
 
@@ -41,7 +48,8 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     call = PathCall(x, mode)
     views, do = call.views(x), call.view(upstream.do)
     whole = whole_rows(call, views.v, do, saved)
-    sums = descend(call, views.v, do, saved, whole, options.scale)
+    sums = descend(call, views, do, saved, whole, options.scale)
+    fine = scores_inside(call, views, saved, options.scale)
     if call.hopper and call.hopper.gradients:
         from fla_edu.ops.path.hopper.leaves_backward import all_gradients
 
@@ -49,10 +57,12 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
             q=call.shares(x.q), k=call.shares(x.k), v=call.shares(x.v), w=call.shares(x.w), beta=call.shares(x.beta),
             g=None if x.g is None else call.shares(x.g), cu_seqlens=None,
         )
-        all_gradients(call, call.hopper.gradients, views, do, saved, sums, whole, options.scale, into=call.views(d))
+        tiles = call.hopper.gradients
+        all_gradients(call, tiles, views, do, saved, fine, sums, whole, options.scale, into=call.views(d))
     else:
         dq = call.shares(x.q)  # it holds the leaves' `ds` first
-        within = inside(call, x, views, do, saved, sums, whole, options.scale, spare=dq)  # steps 9 and 14
+        within = inside(call, x, views, do, saved, fine, sums, whole, options.scale, spare=dq)  # steps 9 and 14
+        del fine
         sums = sums._replace(dv=None)  # frees it, before the last gradients get their room
         leaves = gradients(call, x, views, within.ds, saved, sums, whole, options.scale, dq=dq)  # steps 11 to 13
         d = Inputs(q=dq, k=leaves.dk, v=within.dv, w=leaves.dw, beta=leaves.dbeta, g=within.dg, cu_seqlens=None)

@@ -20,6 +20,13 @@ def _either(condition: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
     return torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b)
 
 
+def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, lse: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Where one key has a whole row's weight, its `ds` may be rounding error alone, which large keys magnify."""
+    ds, dv = naive.attend_backward(scores, v, do, lse, mean)
+    noise = torch.finfo(ds.dtype).eps * do.abs().sum(-1, keepdim=True) * v.abs().amax(-1)[..., None, :]
+    return ds.masked_fill_((scores == lse) & (ds.abs() < noise), 0), dv
+
+
 class Chunks:
     """The inputs as `[chunks, H, CHUNK, ...]`, with shared heads spread out."""
 
@@ -108,7 +115,7 @@ class Chunks:
         """Of `self.inputs` and `self.v`."""
         o, lse = self.softmax()
         rows = do, lse, (do * o).sum(-1, keepdim=True)
-        ds_inside, dv = naive.attend_backward(self.scores, self.v, *rows)
+        ds_inside, dv = _attend_backward(self.scores, self.v, *rows)
         d = Block(*map(torch.zeros_like, self.leaves))
         for level in reversed(self.levels):
             own = self.blocks(level)
@@ -116,7 +123,7 @@ class Chunks:
             for m in range(1 << level, 2 << level):
                 slots, later, earlier = self.partner(m)
                 left = own._replace(k=own.k[slots], to_end=own.to_end[slots])
-                ds, dv_left = naive.attend_backward(naive.scores_across(left, own), self.v[slots], *rows)
+                ds, dv_left = _attend_backward(naive.scores_across(left, own), self.v[slots], *rows)
                 d.q.add_(_either(later, ds @ left.k, 0))
                 d.from_start.add_(_either(later, ds.sum(-1), 0))
                 for total, part in (d.k, ds.mT @ own.q), (d.to_end, ds.sum(-2)), (dv, dv_left):

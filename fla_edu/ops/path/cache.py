@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from fla_edu.ops.common import checks
 from fla_edu.ops.common.sizes import state_dtype
 from fla_edu.ops.path import decoding, ends
-from fla_edu.ops.path.naive import LOWEST_GATE
+from fla_edu.ops.path.naive import above_minus_infinity
 from fla_edu.runtime import transforms
 
 
@@ -109,8 +109,8 @@ class PathCache:
         cache.values[:, :, :longest] = by_sequence(ends.marked(v.to(k_cache.dtype)))
         cache._counted = cache._writes()
         if g is not None and cache.gates is not None:
-            own = by_sequence(g[..., None])[..., 0].to(cache.gates.dtype).clamp(min=LOWEST_GATE)
-            cache.gates[:, :, :longest] = pad(own, (0, 1))[..., 1:].flip(-1).cumsum(-1).flip(-1)
+            own = by_sequence(g[..., None])[..., 0].to(cache.gates.dtype)
+            cache.gates[:, :, :longest] = above_minus_infinity(pad(own, (0, 1))[..., 1:].flip(-1).cumsum(-1).flip(-1))
         return cache
 
     @property

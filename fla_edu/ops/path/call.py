@@ -9,14 +9,14 @@ from fla_edu.ops.common.pieces import divide, new_output
 from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import Constant, View, optional_view, view
 from fla_edu.ops.path.records import Inputs
-from fla_edu.ops.path.settings import DEPTH, PathTiles, choose, padded
+from fla_edu.ops.path.settings import DEPTH, FEW_PROGRAMS, PathTiles, choose, padded
 from fla_edu.runtime import hardware
 from fla_edu.runtime.launch import constant, launch
 from fla_edu.runtime.operator import Mode
 from fla_edu.runtime.replay import empty
 
 # For `do_not_specialize`: a new size must not compile a new kernel.
-VARYING = ("T", "N", "segments", "H", "level", "bottom", "top", "keep")
+VARYING = ("T", "N", "segments", "H", "level", "bottom", "top", "keep", "room", "turns")
 
 
 class PathPlan(NamedTuple):
@@ -71,9 +71,18 @@ class PathCall:
         return min(self.levels, DEPTH)
 
     @property
+    def room(self) -> int:
+        """The levels that `Carried` has room for. A sweep fits, and so does a half with its rests."""
+        return 2 * min(self.levels, DEPTH // 2)
+
+    @property
     def sweeps(self) -> list[range]:
         """The levels from the leaves up, `DEPTH` at a time."""
         return [range(bottom, min(bottom + DEPTH, self.levels)) for bottom in range(0, self.levels, DEPTH)]
+
+    def halves(self, levels: range) -> list[range]:
+        """The same for the kernels in `fine/`, which take half as many."""
+        return [levels[first : first + DEPTH // 2] for first in range(0, len(levels), DEPTH // 2)]
 
     def heads(self, shared: bool) -> int:
         return self.H // self.group if shared else self.H
@@ -89,6 +98,15 @@ class PathCall:
     def launch(self, kernel: Any, tiles: PathTiles, *arguments: Any, shared: bool = False) -> None:
         """Every kernel has the grid (head, `ROWS` tokens), and its last arguments are those of `chunks.own_chunk`."""
         programs = divide(self.like, self.cu_seqlens, tiles.rows or self.settings.chunk).slots * self.heads(shared)
+        self._launch(kernel, tiles, programs, arguments, shared)
+
+    def launch_few(self, kernel: Any, tiles: PathTiles, *arguments: Any) -> None:
+        """For a kernel that usually has no work: a few programs take turns in the grid (head, chunk)."""
+        turns = self.chunks.slots * self.H
+        few = FEW_PROGRAMS * hardware.describe(self.like.device).multiprocessors - 1  # odd, so each gets all sorts
+        self._launch(kernel, tiles, min(turns, few), (*arguments, turns), shared=False)
+
+    def _launch(self, kernel: Any, tiles: PathTiles, programs: int, arguments: tuple[Any, ...], shared: bool) -> None:
         launch(
             kernel, programs, self.like.device, *arguments, *self.chunks.row, self.H, self.plan(tiles, shared),
             num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,

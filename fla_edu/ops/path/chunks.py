@@ -42,9 +42,17 @@ def own_chunk(
     Every grid is (head, tokens). Neighbouring programs then meet the same tiles, and find them in the L2 cache. Where
     later tokens have more work they go `LAST_FIRST`, so that the launch ends with short programs.
     """
-    SPAN: tl.constexpr = plan.ROWS // plan.CHUNK
     program = tl.num_programs(0) - 1 - tl.program_id(0) if LAST_FIRST else tl.program_id(0)
-    place, owner = peel(program, tl.num_programs(0) // (H // plan.HEADS))
+    return chunk_at(program, tl.num_programs(0), cu_seqlens, T, N, segments, H, plan)
+
+
+@triton.jit
+def chunk_at(
+    program: tl.tensor, programs: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    H: tl.tensor, plan: PathPlan,
+) -> PathChunk:
+    SPAN: tl.constexpr = plan.ROWS // plan.CHUNK
+    place, owner = peel(program, programs // (H // plan.HEADS))
     piece = locate(place, cu_seqlens, T, N, tl.cdiv(segments, SPAN), plan.ROWS)
     number = (piece.start // plan.ROWS - piece.sequence_start // plan.ROWS) * SPAN
     chunks = tl.cdiv(piece.sequence_end - piece.sequence_start, plan.CHUNK)

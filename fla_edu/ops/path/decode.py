@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fla_edu.ops.common.sizes import cdiv, tile_for
 from fla_edu.ops.common.tiles import View, load_row, optional_view, peel, view
-from fla_edu.ops.path.leaves import LOWEST_GATE
+from fla_edu.ops.path.leaves import above_minus_infinity
 from fla_edu.ops.path.records import CacheTensors, Inputs
 from fla_edu.ops.path.settings import DECODE, DECODE_PROGRAMS
 from fla_edu.ops.path.units import matmul
@@ -105,7 +105,6 @@ def path_step_kernel(
         new_v = marked(new_v)
     if g_in is not None:
         g = load_row(g_in, sequence, head * GROUP + member, 0, 0, member < GROUP)
-        g = tl.where(g < LOWEST_GATE, LOWEST_GATE, g)
         gates = cached_gates + (stream * GROUP + member) * capacity
 
     highest, weight = tl.full((BG,), -float("inf"), tl.float32), tl.zeros((BG,), tl.float32)
@@ -127,8 +126,9 @@ def path_step_kernel(
         scores = matmul(q, tl.trans(k))
         if g_in is not None:
             before = (t < length)[None, :]
-            scores += tl.where(before, tl.load(gates + t[None, :], before & (member < GROUP), other=0.0) + g, 0.0)
-        scores = tl.where((t <= length)[None, :], scale * scores, -float("inf"))
+            between = tl.load(gates + t[None, :], before & (member < GROUP), other=0.0) + g
+            scores += tl.where(before, above_minus_infinity(between), 0.0)
+        scores = tl.where((t <= length)[None, :], above_minus_infinity(scale * scores), -float("inf"))
 
         # 8. The online softmax.
         higher = tl.maximum(highest, tl.max(scores, 1))
@@ -145,7 +145,7 @@ def path_step_kernel(
         tl.debug_barrier()  # several warps read each gate above, and all must have done so before it changes
         for first in range(start, end, TOKENS):
             t = first + tl.arange(0, TOKENS)[None, :]
-            since = tl.load(gates + t, (t < length) & (member < GROUP), other=0.0) + g
+            since = above_minus_infinity(tl.load(gates + t, (t < length) & (member < GROUP), other=0.0) + g)
             tl.store(gates + t, tl.where(t < length, since, 0.0), (t <= length) & (member < GROUP))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fla_edu.ops.common import checks
 from fla_edu.ops.path import ends
-from fla_edu.ops.path.naive import LOWEST_GATE
+from fla_edu.ops.path.naive import above_minus_infinity
 from fla_edu.ops.path.records import CacheTensors, Inputs
 from fla_edu.runtime.backend import no_autocast, uses_kernels
 from fla_edu.runtime.operator import opaque
@@ -67,7 +67,7 @@ def torch_step(x: Inputs, cache: CacheTensors, scale: float, keeps_ends: bool) -
     scores = (x.q.to(wide).reshape(N, H, -1, K) @ keys.mT).flatten(1, 2)
     if cache.gates is not None and x.g is not None:
         gates = cache.gates[:, :, :used]
-        gates.copy_(torch.where(old, gates + x.g.to(wide).clamp(min=LOWEST_GATE).mT, torch.where(new, 0, gates)))
+        gates.copy_(torch.where(old, above_minus_infinity(gates + x.g.to(wide).mT), torch.where(new, 0, gates)))
         scores += gates
     weights = torch.where(old | new, scale * scores, -torch.inf).softmax(-1).unflatten(1, (H, -1))
     o = weights @ torch.where((old | new)[..., None], values, 0).to(wide)

@@ -8,7 +8,6 @@ from torch import Tensor
 from fla_edu.ops.common.gates import LOG2_E
 from fla_edu.ops.common.tiles import View, load_tokens
 from fla_edu.ops.common.wy import invert
-from fla_edu.ops.path import naive
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
     PathChunk,
@@ -24,8 +23,8 @@ from fla_edu.ops.path.chunks import (
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.units import fine_matmul, in_unit, load_factors, matmul, rounded_to, split, units_of
 
-LOWEST_GATE = tl.constexpr(naive.LOWEST_GATE)
-# The least scaled gate. No score makes up for it, and 48 bits still hold the small gates beside it.
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+# The least scaled gate: 48 bits still hold the small gates beside it. Scores that could make up for it go to `fine/`.
 FLOOR = tl.constexpr(-1e6)
 
 
@@ -77,8 +76,19 @@ def path_product_kernel(
 
 
 @triton.jit
+def above_minus_infinity(x: tl.tensor) -> tl.tensor:
+    """As in `naive.py`."""
+    return tl.where(x < LOWEST, LOWEST, x)
+
+
+@triton.jit
+def without_floor(gates: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return above_minus_infinity(gates) * scale * LOG2_E
+
+
+@triton.jit
 def in_base_2(gates: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    gates = tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates) * scale * LOG2_E
+    gates = without_floor(gates, scale)
     return tl.where(gates < FLOOR, FLOOR, gates)
 
 

@@ -22,6 +22,7 @@ from fla_edu.ops.path.chunks import (
     shared_tile,
     store_chunk,
 )
+from fla_edu.ops.path.fine.choice import is_fine
 from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
 from fla_edu.ops.path.records import Inputs, Saved, WholeRows
 from fla_edu.ops.path.tree_backward import BlockSums
@@ -35,8 +36,8 @@ WHOLE_WEIGHT = tl.constexpr(2.0**LIFT.value - 1)  # with it, the rest of a row h
 @triton.jit(do_not_specialize=VARYING)
 def path_inside_kernel(
     q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, do_in: View, dv_out: View, dg_out: View,
-    ds_out: View, saved: Saved, sums: BlockSums, whole: WholeRows, scale: tl.tensor, cu_seqlens: tl.tensor,
-    T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
+    ds_out: View, saved: Saved, fine: tl.tensor, sums: BlockSums, whole: WholeRows, scale: tl.tensor,
+    cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`ds = weights * (do v^T - mean)` among a chunk's own tokens, which completes `dv` and `dg`.
 
@@ -61,6 +62,8 @@ def path_inside_kernel(
         minus_U, _minus_Y = taken(k, (factors.beta[:, None] * w).to(DTYPE), X)
         E = noticed(q, w.to(DTYPE))
         scores = scores_inside(q, k, minus_U, E, tl.cumsum(gates.to(tl.float64), 0), units.score)
+        if is_fine(saved, chunk):
+            scores = tl.load(chunk_tile(fine, chunk, plan.CHUNK, plan))
 
         # 9. The gradients of the scores and the values.
         weights = tl.exp2(scores - tl.load(chunk_row(saved.lse, chunk, plan))[:, None] + LIFT)
@@ -100,8 +103,8 @@ def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def inside(
-    call: PathCall, x: Inputs, views: InputViews, do: View, saved: Saved, sums: BlockSums, whole: WholeRows,
-    scale: float, *, spare: Tensor,
+    call: PathCall, x: Inputs, views: InputViews, do: View, saved: Saved, fine: Tensor, sums: BlockSums,
+    whole: WholeRows, scale: float, *, spare: Tensor,
 ) -> InsideGradients:
     """`ds` borrows the memory of `spare`, which is shaped like `q`, if its rows are long enough."""
     dv = call.shares(x.v)
@@ -112,7 +115,7 @@ def inside(
         ds = empty(spare, (call.B, call.T, call.H, call.settings.chunk), call.working_dtype)
     call.launch(
         path_inside_kernel, call.settings.inside, views.q, views.k, views.v, views.w, views.beta, views.g, do,
-        call.view(dv), optional_view(dg, call.H), call.view(ds), saved, sums, whole, scale,
+        call.view(dv), optional_view(dg, call.H), call.view(ds), saved, fine, sums, whole, scale,
     )
     return InsideGradients(ds=ds, dv=dv, dg=dg)
 

@@ -6,41 +6,64 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.products import finite, unit_for
+from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import View
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_row, chunk_tile, load_chunk, own_chunk
+from fla_edu.ops.path.fine.choice import gauge, mark
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.refusing import refuse_lost_scores
 from fla_edu.ops.path.settings import STREAMING
-from fla_edu.ops.path.spans import OF_DO, OF_K, OF_Q, integer_zeros, new_spans, place, widen
+from fla_edu.ops.path.spans import OF_DO, OF_K, OF_Q, integer_zeros, load_span, new_spans, place, widen
 from fla_edu.ops.path.units import SMALLEST_UNIT
+from fla_edu.runtime.launch import launch
 from fla_edu.runtime.replay import empty
 
+STREAMS_AT_A_TIME = tl.constexpr(128)
 MOST_SLACK = tl.constexpr(2.0**14)  # of the bound on `ds`
 LEAST_WEIGHT = tl.constexpr(2.0**-48)  # that a row counts with, so that its `ds` in its own chunk stays within float32
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_measure_kernel(
-    q: View, k: View, spans: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
+    q_in: View, k_in: View, spans: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
     H: tl.tensor, plan: PathPlan,
 ) -> None:
-    """The spans of `q` and of `k`, from `max |x|` over each row.
+    """The spans of `q` and of `k`, from `max |x|` over each row, and the largest `q . q`, `k . k` and `|q . k|`.
 
-    The grid is (head, chunk), and a program owns one. `k` is left to the first head of each group. Lesson 10.
+    The grid is (head, chunk), and a program owns one. The span of `k` is left to the first head of a group. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
     if chunk.exists:
-        widen(place(spans, chunk.stream, OF_Q), load_chunk(q, chunk, plan.K, plan.BK, plan))
+        q, k = load_chunk(q_in, chunk, plan.K, plan.BK, plan), load_chunk(k_in, chunk, plan.K, plan.BK, plan)
+        widen(place(spans, chunk.stream, OF_Q), q)
         if chunk.head % plan.GROUP == 0:
-            widen(place(spans, chunk.stream, OF_K), load_chunk(k, chunk, plan.K, plan.BK, plan))
+            widen(place(spans, chunk.stream, OF_K), k)
+        gauge(spans, chunk.stream - chunk.head % plan.GROUP, q, k)
+
+
+@triton.jit(do_not_specialize=["count"])
+def path_judge_kernel(
+    spans: tl.tensor, scale: tl.tensor, count: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, FLOAT16: tl.constexpr
+) -> None:
+    """From `scale |q| |k|`, marks the heads that take fine scores, and refuses those that `FLOAT16` cannot hold.
+
+    The grid is (sequence, head), and a program owns `STREAMS_AT_A_TIME`. Lesson 10.
+    """
+    streams = tl.program_id(0).to(tl.int64) * STREAMS_AT_A_TIME + tl.arange(0, STREAMS_AT_A_TIME)
+    streams = tl.minimum(streams, count - 1)
+    leaders = streams - streams % GROUP
+    mark(spans, streams, leaders, scale, K)
+    if FLOAT16:
+        refuse_lost_scores(spans, streams, load_span(spans, streams, OF_Q), load_span(spans, leaders, OF_K), scale)
 
 
 def measure(call: PathCall, q: View, k: View, scale: float) -> Tensor:
     spans = new_spans(call)
     call.launch(path_measure_kernel, STREAMING, q, k, spans)
-    if call.working_dtype == torch.float16:
-        refuse_lost_scores(call, spans, scale)
+    count, float16 = call.chunks.N * call.H, call.working_dtype == torch.float16
+    programs = cdiv(count, STREAMS_AT_A_TIME.value)
+    launch(path_judge_kernel, programs, spans.device, spans, scale, count, call.K, call.group, float16)
     return spans
 
 

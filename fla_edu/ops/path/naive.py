@@ -18,7 +18,10 @@ from torch.nn.functional import pad
 
 from fla_edu.ops.delta.naive import householder_product, inverse
 
-LOWEST_GATE = -1e30  # stands for -inf, which would make NaNs in a block that has no other score
+
+def above_minus_infinity(x: Tensor) -> Tensor:
+    """`-inf` would make NaNs, times a `scale` of 0 or in a block that has no other score. This is as good a reset."""
+    return x.clamp(min=torch.finfo(x.dtype).min)
 
 
 def definition(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor, scale: float) -> Tensor:
@@ -116,6 +119,7 @@ def join(left: Block, right: Block) -> Block:
 
 
 def attend(scores: Tensor, v: Tensor) -> Softmax:
+    scores = above_minus_infinity(scores)
     return Softmax(o=scores.softmax(-1) @ v, lse=scores.logsumexp(-1, keepdim=True))
 
 
@@ -129,7 +133,7 @@ def as_matrices(
     q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor, scale: float
 ) -> tuple[Tensor, ...]:
     """`q, k, w, beta, g` and then `v`, with the heads before the tokens, and `scale` multiplied in."""
-    return tuple(x.transpose(1, 2) for x in (scale * q, k, w, beta, scale * g.clamp(min=LOWEST_GATE), v))
+    return tuple(x.transpose(1, 2) for x in (scale * q, k, w, beta, scale * above_minus_infinity(g), v))
 
 
 def one_chunk(past: Block, v: Tensor, *chunk: Tensor) -> tuple[Tensor, Block]:

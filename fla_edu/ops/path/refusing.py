@@ -6,9 +6,7 @@ if a lost row could change a score, or if the large ones turn out to add nothing
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fla_edu.ops.common.sizes import cdiv
 from fla_edu.ops.common.tiles import View
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, load_chunk, own_chunk, store_chunk
@@ -31,11 +29,9 @@ from fla_edu.ops.path.spans import (
 )
 from fla_edu.ops.path.tree_backward import BlockSums
 from fla_edu.ops.path.units import LEAST_GRADIENT, LOWER
-from fla_edu.runtime.launch import launch
 
 WIDEST_SPAN, HARMLESS_SCORE = tl.constexpr(2.0**22), tl.constexpr(2.0**12)
 MOST_SHORTFALL = tl.constexpr(2.0**16)  # of a gradient, from what its largest factors would make
-STREAMS_AT_A_TIME = tl.constexpr(128)
 
 
 @triton.jit
@@ -43,24 +39,15 @@ def wider_than(span: Span, LIMIT: tl.constexpr) -> tl.tensor:
     return span.largest * (1 / LIMIT) > span.smallest
 
 
-@triton.jit(do_not_specialize=["streams"])
-def path_refuse_kernel(spans: tl.tensor, scale: tl.tensor, streams: tl.tensor, GROUP: tl.constexpr) -> None:
+@triton.jit
+def refuse_lost_scores(spans: tl.tensor, streams: tl.tensor, q: Span, k: Span, scale: tl.tensor) -> None:
     """Makes the unit of `q` infinite, and so every result NaN, where a lost row could change a score.
 
     It cannot if the largest rows make a `HARMLESS_SCORE`: its own are then below 0.001.
-    The grid is (sequence, head), and a program owns `STREAMS_AT_A_TIME`. Lesson 10.
     """
-    stream = tl.program_id(0).to(tl.int64) * STREAMS_AT_A_TIME + tl.arange(0, STREAMS_AT_A_TIME)
-    own = tl.minimum(stream, streams - 1)
-    q, k = load_span(spans, own, OF_Q), load_span(spans, own - own % GROUP, OF_K)
     lost = wider_than(q, WIDEST_SPAN) | wider_than(k, WIDEST_SPAN)
     matters = q.largest * k.largest * tl.abs(scale) > HARMLESS_SCORE
-    tl.store(place(spans, own, OF_Q), INFINITY, lost & matters & (stream < streams))
-
-
-def refuse_lost_scores(call: PathCall, spans: Tensor, scale: float) -> None:
-    streams = call.chunks.N * call.H
-    launch(path_refuse_kernel, cdiv(streams, STREAMS_AT_A_TIME.value), spans.device, spans, scale, streams, call.group)
+    tl.store(place(spans, streams, OF_Q), INFINITY, lost & matters)
 
 
 @triton.jit

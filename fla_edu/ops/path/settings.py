@@ -28,6 +28,16 @@ class HopperTiles(NamedTuple):
     gradients: PathTiles | None  # None takes the portable kernels
 
 
+class FineTiles(NamedTuple):
+    """For the kernels in `fine/`."""
+
+    leaves: PathTiles
+    scores: PathTiles
+    carry: PathTiles
+    attention: PathTiles
+    gradients: PathTiles
+
+
 class Settings(NamedTuple):
     chunk: int
     slice: int  # the rows of a `P` that are read at a time
@@ -40,10 +50,12 @@ class Settings(NamedTuple):
     keys: PathTiles
     inside: PathTiles
     gradients: PathTiles
+    fine: FineTiles
     hopper: HopperTiles | None = None
 
 
 DEPTH = 6  # the levels of a sweep. Each takes room for a tensor like `k` in the forward, and for two in the backward
+FEW_PROGRAMS = 6  # for each multiprocessor: whole waves, whether one, two or three fit at a time
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
 DECODE = PathTiles(warps=4, stages=1, columns=64)
 DECODE_PROGRAMS = 8  # for each multiprocessor, if the sequences are long enough to have that many parts
@@ -65,6 +77,7 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         return Settings(
             chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, carry=leaf, attention=loop, queries=loop,
             keys=loop, inside=leaf, gradients=leaf,
+            fine=FineTiles(leaves=leaf, scores=leaf, carry=leaf, attention=loop, gradients=loop),
         )
     four, eight = PathTiles(warps=4), PathTiles(warps=8)
     if wide:
@@ -73,13 +86,16 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         return Settings(
             chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
             keys=loop, inside=four, gradients=eight,
+            fine=FineTiles(leaves=eight, scores=four, carry=four, attention=loop, gradients=loop),
             hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair, gradients=None),
         )
     # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
     third, loop = PathTiles(warps=4, registers=168), PathTiles(warps=4, stages=3, columns=64, registers=168)
+    deep = PathTiles(warps=4, stages=2)
     return Settings(
         chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
         keys=loop, inside=third, gradients=four,
+        fine=FineTiles(leaves=four, scores=four, carry=four, attention=deep, gradients=deep),
         hopper=HopperTiles(
             leaves=third, attention=PathTiles(warps=4, registers=128), queries=third, keys=third, gradients=four
         ),

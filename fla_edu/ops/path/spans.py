@@ -17,7 +17,7 @@ from fla_edu.runtime.replay import recorded
 
 INFINITY = tl.constexpr(0x7F800000)  # its bits
 PLACES = tl.constexpr(6)  # in a buffer, for each sequence and head
-OF_Q, OF_K = map(tl.constexpr, range(2))  # the forward's
+OF_Q, OF_K, OF_Q_SQUARES, OF_K_SQUARES, OF_OWN_SCORES, OF_FINE = map(tl.constexpr, range(6))  # the forward's
 OF_DO, OF_DS, OF_W, OF_DQ, OF_DK, OF_DBETA = map(tl.constexpr, range(6))  # the backward's
 
 

@@ -77,7 +77,7 @@ class Carried(NamedTuple):
 
 def empty_carried(call: PathCall, *, with_queries: bool) -> Carried:
     """The sweeps take turns in it. To keep all levels would take `T log T` memory."""
-    depth = max(call.depth, 1)
+    depth = max(call.room, 1)
     keys, queries = call.per_row(depth * call.BK, call.working_dtype, shared=True), None
     if with_queries:
         queries = keys if call.group == 1 else call.per_row(depth * call.BK, call.working_dtype)

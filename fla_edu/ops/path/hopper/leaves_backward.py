@@ -6,6 +6,7 @@ It makes the factors once, and `ds` stays on the chip. The tiles of wider heads 
 from typing import NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 
 from fla_edu.ops.common.products import unit_for
 from fla_edu.ops.common.tiles import View, head_of
@@ -28,6 +29,7 @@ from fla_edu.ops.engine.hopper.machine import (
 from fla_edu.ops.engine.hopper.ranges import measure, over, store_in_range
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
+from fla_edu.ops.path.fine.choice import is_fine
 from fla_edu.ops.path.hopper.inputs import (
     between,
     factors_in,
@@ -123,9 +125,9 @@ def gate_gradients(ds: tl.tensor, sums: BlockSums, chunk: PathChunk) -> tl.tenso
 @jit(do_not_specialize=VARYING)
 def path_hopper_gradients_kernel(
     q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g: View, do_in: View, dq_out: View, dk_out: View,
-    dv_out: View, dw_out: View, dbeta_out: View, dg_out: View, saved: Saved, sums: BlockSums, whole: WholeRows,
-    scale: tl.tensor, ALIGNED: gl.constexpr, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor,
-    H: tl.tensor, plan: PathPlan,
+    dv_out: View, dw_out: View, dbeta_out: View, dg_out: View, saved: Saved, fine: tl.tensor, sums: BlockSums,
+    whole: WholeRows, scale: tl.tensor, ALIGNED: gl.constexpr, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor,
+    segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
     """`ds` among a chunk's own tokens, and from it and the leaf's gradients all those of the inputs.
 
@@ -165,13 +167,17 @@ def path_hopper_gradients_kernel(
         dq_unit = gl.load(sums.dq.units + chunk.index, before, other=0.0)
         dk_unit = gl.load(sums.dk.units + chunk.index, after, other=0.0)
         dP_unit = gl.load(sums.dproducts.units + chunk.index, before & after, other=0.0)
+        marked = is_fine(saved, chunk)
         scores = scores_again(x, kept)
 
         # 9, 14. The gradients of the scores, the values and the gates. A row of `ds` is mended to sum to 0.
         rounded = tiles(1, CHUNK, CHUNK, DTYPE).index(0)  # any later, it could get the place of `v` while that is read
         dweights = start(do, transposed(v), SQUARE)
         i, j = places(SQUARE)
-        weights = gl.exp2(gl.where(i >= j, units.score * scores + between(parts), -float("inf")) - lse[:, None] + LIFT)
+        scores = gl.where(i >= j, units.score * scores + between(parts), -float("inf"))
+        pointers, _inside = addresses(fine + own * CHUNK, CHUNK, every, CHUNK, CHUNK, SQUARE, plan)
+        scores = gl.load(pointers, marked, other=scores)
+        weights = gl.exp2(scores - lse[:, None] + LIFT)
         rounded.store(weights.to(DTYPE))
         publish()
         new_dv = start_adding(transposed(rounded), do, dv)
@@ -254,9 +260,9 @@ def path_hopper_gradients_kernel(
 
 
 def all_gradients(
-    call: PathCall, settings: PathTiles, x: InputViews, do: View, saved: Saved, sums: BlockSums, whole: WholeRows,
-    scale: float, *, into: InputViews,
+    call: PathCall, settings: PathTiles, x: InputViews, do: View, saved: Saved, fine: Tensor, sums: BlockSums,
+    whole: WholeRows, scale: float, *, into: InputViews,
 ) -> None:
     """Writes each gradient `into` the member that has its input's name."""
     aligned = can_be_copied(x.v, do)
-    call.launch(path_hopper_gradients_kernel, settings, *x, do, *into, saved, sums, whole, scale, aligned)
+    call.launch(path_hopper_gradients_kernel, settings, *x, do, *into, saved, fine, sums, whole, scale, aligned)

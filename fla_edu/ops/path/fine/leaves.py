@@ -1,0 +1,184 @@
+"""Steps 2 to 5 of `naive.py` again, with two parts for every tile, and with gates that are never subtracted."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_edu.ops.common.tiles import Buffer, View, load_tokens
+from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
+from fla_edu.ops.path.chunks import (
+    PathChunk,
+    chunk_at,
+    chunk_row,
+    chunk_tile,
+    load_chunk,
+    matrix,
+    rows_of,
+    shared_tile,
+)
+from fla_edu.ops.path.fine.choice import is_fine, to_visit
+from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, product, rest_of, together, transposed
+from fla_edu.ops.path.leaves import without_floor
+from fla_edu.ops.path.records import Saved
+from fla_edu.ops.path.units import in_unit, load_factors, matmul, units_of
+
+
+class Rests(NamedTuple):
+    """What the leaves in `Saved` lack. The backward finds it again, so that no call keeps room for it."""
+
+    queries: Buffer  # [index, CHUNK, BK]
+    keys: Buffer  # [shared, CHUNK, BK]
+    products: Buffer  # [shared, BK, BK]: of the leaves alone
+    from_start: Buffer  # [index, CHUNK]: whole, and with no floor
+    to_end: Buffer
+
+
+class System(NamedTuple):
+    """A chunk's factors. `scaled` is `beta * w`, and `X` is near `(I + A)^-1`."""
+
+    w: Parts
+    scaled: Parts
+    A: Parts
+    X: tl.tensor
+
+
+@triton.jit
+def system_of(w_in: View, betas: View, saved: Saved, chunk: PathChunk, plan: PathPlan) -> System:
+    DTYPE: tl.constexpr = saved.keys.dtype.element_ty
+    t = tl.arange(0, plan.CHUNK)
+    w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
+    w, scaled = apart(w, DTYPE), apart((factors.share * factors.beta)[:, None] * w, DTYPE)
+    A = tl.where(t[:, None] > t[None, :], product(scaled, transposed(w)), 0.0)
+    X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
+    return System(w=w, scaled=scaled, A=apart(A, DTYPE), X=X)
+
+
+@triton.jit
+def solve(system: System, right: tl.tensor) -> Parts:
+    """`(I + A)^-1 right`. Solving again for what is left over makes up for the rounded inverse."""
+    DTYPE: tl.constexpr = system.X.dtype
+    x = matmul(system.X, right.to(DTYPE))
+    if DTYPE != tl.float32:
+        left_over = apart(right - x - product(system.A, apart(x, DTYPE)), DTYPE)
+        x += matmul(system.X, left_over.high, matmul(system.X, left_over.rest) * (1 / RAISE))
+    return apart(x, DTYPE)
+
+
+@triton.jit
+def taken(system: System, k: Parts) -> Parts:
+    """Step 2: `U`."""
+    t = tl.arange(0, k.high.shape[0])
+    return solve(system, tl.where(t[:, None] > t[None, :], product(system.scaled, transposed(k)), 0.0))
+
+
+@triton.jit
+def noticed(system: System, q: Parts) -> Parts:
+    """Step 3: `E`."""
+    t = tl.arange(0, q.high.shape[0])
+    return apart(tl.where(t[:, None] >= t[None, :], product(q, transposed(system.w)), 0.0), q.high.dtype)
+
+
+@triton.jit
+def load_input(x: View, unit: tl.tensor, chunk: PathChunk, DTYPE: tl.constexpr, plan: PathPlan) -> Parts:
+    return apart(in_unit(load_chunk(x, chunk, plan.K, plan.BK, plan), unit, tl.float32), DTYPE)
+
+
+@triton.jit
+def load_gates(g: View, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
+    """The gates, and a tile whose column `j` has those after token `j`."""
+    t = tl.arange(0, plan.CHUNK)
+    if g is None:
+        gates = tl.zeros((plan.CHUNK,), tl.float32)
+    else:
+        gates = without_floor(load_tokens(g, chunk.batch, chunk.head, rows_of(chunk, plan)), scale)
+    return gates, tl.where(t[:, None] > t[None, :], gates[:, None], 0.0)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def path_fine_leaves_kernel(
+    q_in: View, k_in: View, w_in: View, betas: View, g: View, saved: Saved, rests: Rests, scale: tl.tensor,
+    turns: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
+    plan: PathPlan,
+) -> None:
+    """The rests of `queries = q - E Y`, `keys = k - U^T w` and `P = I - w^T Y`, and the sums of the gates.
+
+    The programs take turns in the grid (head, chunk). A group's first head has its keys and `P`. Lesson 10.
+    """
+    DTYPE: tl.constexpr = saved.keys.dtype.element_ty
+    for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
+        chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
+        if is_fine(saved, chunk):
+            gates, later = load_gates(g, chunk, scale, plan)
+            tl.store(chunk_row(rests.from_start, chunk, plan), tl.cumsum(gates, 0))
+            tl.store(chunk_row(rests.to_end, chunk, plan), tl.sum(later, 0))
+            if DTYPE != tl.float32:
+                units, first = units_of(saved, chunk, scale, plan), chunk.head % plan.GROUP == 0
+                system = system_of(w_in, betas, saved, chunk, plan)
+
+                # 2, 5. The keys at the end.
+                k = load_input(k_in, units.k, chunk, DTYPE, plan)
+                keys = together(k) - product(transposed(taken(system, k)), system.w)
+                high = tl.load(shared_tile(saved.keys, chunk, plan.BK, plan))
+                tl.store(shared_tile(rests.keys, chunk, plan.BK, plan), rest_of(keys, high), first)
+
+                # 2, 3, 5. The queries at the start.
+                Y, q = solve(system, together(system.scaled)), load_input(q_in, units.q, chunk, DTYPE, plan)
+                queries = together(q) - product(noticed(system, q), Y)
+                high = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
+                tl.store(chunk_tile(rests.queries, chunk, plan.BK, plan), rest_of(queries, high))
+
+                # 5. The product.
+                c = tl.arange(0, plan.BK)
+                P = tl.where(c[:, None] == c[None, :], 1.0, 0.0) - product(transposed(system.w), Y)
+                high = tl.load(matrix(saved.products, 2 * chunk.shared, plan))
+                tl.store(matrix(rests.products, chunk.shared, plan), rest_of(P, high), first)
+
+
+def find_rests(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Rests:
+    """In float32 nothing is lacking, and the first three are never used."""
+    whole, dtype = call.working_dtype == torch.float32, call.working_dtype
+    rests = Rests(
+        queries=saved.queries if whole else call.per_row(call.BK, dtype),
+        keys=saved.keys if whole else call.per_row(call.BK, dtype, shared=True),
+        products=saved.products if whole else call.per_chunk(call.BK * call.BK, dtype, shared=True),
+        from_start=call.per_row(1),
+        to_end=call.per_row(1),
+    )
+    call.launch_few(path_fine_leaves_kernel, call.settings.fine.leaves, x.q, x.k, x.w, x.beta, x.g, saved, rests, scale)
+    return rests
+
+
+@triton.jit(do_not_specialize=VARYING)
+def path_fine_scores_kernel(
+    q_in: View, k_in: View, w_in: View, betas: View, g: View, saved: Saved, inside: tl.tensor, scale: tl.tensor,
+    turns: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, N: tl.tensor, segments: tl.tensor, H: tl.tensor,
+    plan: PathPlan,
+) -> None:
+    """`scores = q k^T - E U + gates` among a chunk's own tokens: step 4.
+
+    The programs take turns in the grid (head, chunk). Lesson 10.
+    """
+    DTYPE: tl.constexpr = saved.keys.dtype.element_ty
+    for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
+        chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
+        if is_fine(saved, chunk):
+            t, units = tl.arange(0, plan.CHUNK), units_of(saved, chunk, scale, plan)
+            system = system_of(w_in, betas, saved, chunk, plan)
+            k = load_input(k_in, units.k, chunk, DTYPE, plan)
+            U = taken(system, k)
+            q = load_input(q_in, units.q, chunk, DTYPE, plan)
+            scores = units.score * (product(q, transposed(k)) - product(noticed(system, q), U))
+            _gates, later = load_gates(g, chunk, scale, plan)
+            scores = tl.where(t[:, None] >= t[None, :], scores + tl.cumsum(later, 0), -float("inf"))
+            tl.store(chunk_tile(inside, chunk, plan.CHUNK, plan), scores)
+
+
+def scores_inside(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor:
+    """`[index, CHUNK, CHUNK]`, in base 2. Forward and backward run one kernel for them, and so get the same bits."""
+    inside = call.per_row(call.settings.chunk)
+    tiles = call.settings.fine.scores
+    call.launch_few(path_fine_scores_kernel, tiles, x.q, x.k, x.w, x.beta, x.g, saved, inside, scale)
+    return inside

@@ -1,0 +1,144 @@
+"""PaTH with large scores, which the kernels in `path/fine/` make again with more digits."""
+
+import math
+
+import pytest
+import torch
+from support import (
+    SMALL,
+    assert_close,
+    backends,
+    check,
+    draw,
+    dtypes,
+    got_and_wanted,
+    packing,
+    path_kernels,
+    running_on,
+)
+
+from fla_edu.contract import compare, inputs
+from fla_edu.contract.catalogue import OPERATORS, TOLERANCE
+from fla_edu.contract.inputs import Shape
+from fla_edu.ops import PathCache, parallel_path_attn, path_attn_step
+from fla_edu.ops.path import spans
+from fla_edu.ops.path.forward import forward
+from fla_edu.ops.path.records import Inputs, Options
+from fla_edu.runtime.operator import Mode
+
+PATH = OPERATORS["path"]
+ONE = SMALL._replace(H=1)
+wide_range = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+
+
+def spread(x, deviation):
+    """The scores get that standard deviation."""
+    return x | {name: x[name] * deviation**0.5 for name in "qk"}
+
+
+def sharp(shape, dtype=torch.bfloat16, op=PATH):
+    return spread(draw(op, shape, dtype), 64 if dtype == torch.float32 else 1000)
+
+
+def marks(x, **offsets):
+    given = Inputs(**{"g": None, "cu_seqlens": None} | x | offsets)
+    options = Options(scale=x["q"].shape[3] ** -0.5, want_cache=False)
+    found = forward(given, options, Mode(kernels=True, training=True, precision="tf32x3")).saved.spans
+    return found.view(-1, x["q"].shape[2], spans.PLACES.value, 2)[:, :, spans.OF_FINE.value, 0].tolist()
+
+
+@path_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("deviation", [8, 64, 1000])
+def test_sharp_scores(dtype, deviation):
+    check(PATH, spread(draw(PATH, ONE._replace(T=200), dtype), deviation), "triton")
+
+
+@pytest.mark.oldest
+@backends
+@dtypes
+def test_sharp_scores_in_packed_sequences_with_shared_heads(backend, dtype):
+    shape = ONE._replace(T=220, K=20, V=24, group=2, offsets=(0, 1, 1, 140, 215))
+    check(PATH, sharp(shape, dtype), backend, **packing(PATH, shape))
+
+
+@pytest.mark.parametrize("T", [40, 64 * 9 + 5])
+def test_trees_with_no_level_and_with_both_halves_of_a_sweep(T):
+    op = OPERATORS["path_ungated"]
+    check(op, sharp(ONE._replace(T=T), op=op), "triton")
+
+
+@path_kernels
+def test_several_sweeps_beside_a_head_with_small_scores(monkeypatch):
+    """The rests of one head lie between the other's levels."""
+    monkeypatch.setattr("fla_edu.ops.path.call.DEPTH", 2)
+    x = draw(PATH, SMALL._replace(T=261))
+    x["q"][:, :, 1] *= 256
+    got, want = got_and_wanted(PATH, x, compare.weights_for({"o": x["v"]}))
+    for head in 0, 1:
+        assert_close(*({name: y[name][:, :, head] for name in want} for y in (got, want)), 1e-2)
+
+
+@pytest.mark.gpu
+@path_kernels
+@dtypes
+@pytest.mark.parametrize("K", [64, 128])
+def test_long_sequences_repeat_and_are_right(dtype, K):
+    """Two sweeps, and more chunks than there are programs."""
+    x = sharp(Shape(1, 4500, 6, K, K, group=2), dtype)
+    first, second = (compare.with_gradients(lambda x: PATH(x, backend="triton"), x) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    check(PATH, x, "triton")
+
+
+@pytest.mark.parametrize("K", [16, 64])
+def test_vectors_that_point_the_same_way(K):
+    """Their rounding errors add up. The rows are too short to be marked for their lengths."""
+    x = draw(PATH, ONE._replace(T=200, K=K))
+    for name in "qk":
+        x[name] *= 0.25
+        x[name][..., 0] += (7 * K) ** 0.5
+    assert marks(x) == [[1]]
+    check(PATH, x | {"beta": x["beta"] / 50}, "triton")
+
+
+def test_sharp_scores_after_reflections_with_no_forgetting():
+    check(PATH, inputs.with_full_reflections(spread(draw(PATH, ONE._replace(T=320)), 16)), "triton")
+
+
+@backends
+@wide_range
+@pytest.mark.parametrize(("deviation", "reset"), [(1e7, -1e9), (1e7, -math.inf), (1e33, -math.inf)])
+def test_no_score_outweighs_a_reset(backend, dtype, deviation, reset):
+    """Each row has one key. So `dv` is a sum of rows of `do`, and the other gradients are 0."""
+    x = spread(draw(PATH, ONE._replace(T=200), dtype), deviation)
+    x["g"][:, [70, 75]] = reset
+    got, want = got_and_wanted(PATH, x, compare.weights_for({"o": x["v"]}), backend)
+    want |= {name: 0 * want[name] for name in want.keys() - {"o", "dv"}}  # the definition leaves rounding errors
+    assert_close(got, want, TOLERANCE[dtype])
+
+
+@backends
+@pytest.mark.parametrize("scale", [0.25, 4])
+def test_no_score_outweighs_a_reset_in_a_step(backend, scale):
+    x = spread(draw(PATH, ONE._replace(T=72), torch.float32), 1e33)
+    x["g"][:, [65, 66, 69]] = -math.inf
+    prompt, rest = ({name: t[:, tokens] for name, t in x.items()} for tokens in (slice(68), slice(68, None)))
+    with running_on(backend):
+        _, keys = parallel_path_attn(**prompt, scale=scale, use_cache=True, backend=backend)
+        cache = PathCache.from_prefill(keys, prompt["v"], prompt["g"], 72)
+        o = path_attn_step(**rest, cache=cache, scale=scale, backend=backend)
+    want = compare.expected(PATH, compare.leaves(x, torch.float64), scale=scale)["o"]
+    assert compare.error(o, want[:, 68:]) < 1e-4
+
+
+@pytest.mark.parametrize("K", [16, 64, 128])
+def test_usual_scores_take_the_fast_kernels(K):
+    assert marks(spread(draw(PATH, ONE._replace(T=130, K=K)), 2)) == [[0]]
+
+
+def test_only_the_sequence_and_the_heads_that_share_its_keys_are_marked():
+    shape = SMALL._replace(T=80, group=2, offsets=(0, 70, 80))
+    x = draw(PATH, shape)
+    x["q"][:, 75, 3] *= 64
+    assert marks(x, **packing(PATH, shape)) == [[0, 0, 0, 0], [0, 0, 1, 1]]
