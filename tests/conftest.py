@@ -87,6 +87,8 @@ def portable_or_hopper(request, monkeypatch, unreplayed):
     if request.param == "portable":
         monkeypatch.setattr(choice, "untested", lambda device: "not wanted here")
         yield
+    elif request.node.callspec.params.get("dtype") == torch.float32:
+        pytest.skip("float32 has only the portable kernels")
     elif hardware.describe(torch.device(DEVICE)).is_hopper:
         with in_teams({"path_hopper_leaves_kernel"}):
             yield

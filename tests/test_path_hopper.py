@@ -71,8 +71,9 @@ def test_float16_keeps_the_online_softmax():
 
 
 @pytest.mark.parametrize(("margin", "left_over"), [(60, False), (100, True)])
-def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over, unreplayed):
+def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over, unreplayed, monkeypatch):
     """Only one that overflows is left over for the online softmax, and only by the chunks that see it."""
+    monkeypatch.setattr("fla_edu.ops.path.forward.attend_again", lambda *_, **__: None)  # it would hide their output
     x = draw(PATH, ONE._replace(K=64))
     x["w"][..., 0], x["q"][..., 0], x["k"][..., 0] = 0, 8, 0
     x["k"][:, 0, :, 0] = margin

@@ -91,13 +91,12 @@ def test_long_sequences_repeat_and_are_right(dtype, K):
     check(PATH, x, "triton")
 
 
-@pytest.mark.parametrize("K", [16, 64])
-def test_vectors_that_point_the_same_way(K):
+def test_vectors_that_point_the_same_way():
     """Their rounding errors add up. The rows are too short to be marked for their lengths."""
-    x = draw(PATH, ONE._replace(T=200, K=K))
+    x = draw(PATH, ONE._replace(T=200, K=128))
     for name in "qk":
         x[name] *= 0.25
-        x[name][..., 0] += (7 * K) ** 0.5
+        x[name][..., 0] += 25
     assert marks(x) == [[1]]
     check(PATH, x | {"beta": x["beta"] / 50}, "triton")
 
@@ -133,8 +132,12 @@ def test_no_score_outweighs_a_reset_in_a_step(backend, scale):
 
 
 @pytest.mark.parametrize("K", [16, 64, 128])
-def test_usual_scores_take_the_fast_kernels(K):
-    assert marks(spread(draw(PATH, ONE._replace(T=130, K=K)), 2)) == [[0]]
+def test_the_largest_scores_that_the_fast_kernels_take(K):
+    x = inputs.with_full_reflections(draw(PATH, ONE._replace(T=200, K=K)))
+    longest = math.prod(x[name].float().norm(dim=3).max() for name in "qk")
+    x["q"] *= 5.9 * K / longest
+    assert marks(x) == [[0]]
+    check(PATH, x, "triton")
 
 
 def test_only_the_sequence_and_the_heads_that_share_its_keys_are_marked():

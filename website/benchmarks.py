@@ -164,8 +164,8 @@ def _releases(stored: results.Results) -> str:
 
 
 def _beside(stored: results.Results, variants: Collection[str], others: list[str]) -> str:
-    rows, places = [], _places(stored, "fla_edu")
-    for place in (place for place in places if place[0] in variants and place[1] in ("train", "long", "wide")):
+    rows, places, shapes = [], _places(stored, "fla_edu"), ("train", "long", "wide", "sharp")
+    for place in (place for place in places if place[0] in variants and place[1] in shapes):
         ours, *theirs = (_both_passes(stored, (*place, name)) for name in ("fla_edu", "fla-core", *others))
         if theirs[0]:
             rows.append([*place, _pair(ours), *map(_pair, theirs), f"**{_pair(map(truediv, theirs[0], ours), 'x')}**"])

@@ -64,6 +64,7 @@ SHAPES = {
     "repeated": Shape(1, 16384, 16, 128, 128),
     "parallel": Shape(1, 16384, 16, 128, 128),
     "reflections": Shape(1, 8192, 16, 64, 64),
+    "sharp": Shape(8, 4096, 16, 64, 64),
     "decode1": Shape(1, 1, 16, 128, 128),
     "decode256": Shape(256, 1, 16, 128, 128),
     **RACE,  # the tokens of train and long, in sequences of other lengths
@@ -167,7 +168,7 @@ VARIANTS = {
     "gdn2": Subject(("train", "half"), ("gdn2.chunk_gdn2",)),
     "comba": Subject(("train", "half"), ("chunk_comba",)),
     "path": Subject(
-        (*MAIN, "half", "wide", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True,
+        (*MAIN, "half", "wide", "sharp", "reflections"), ("parallel_path_attn",), sizes=(64, 64), softmax=True,
         portable=_LARGE,
     ),
     "delta_decode": Subject(DECODE, ("fused_recurrent_delta_rule",)),

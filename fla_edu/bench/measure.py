@@ -199,6 +199,8 @@ class Workload(Steps):
             self.x = inputs.with_keys_alike(self.x, ALIKE[case.shape])
         if case.shape == "reflections":
             self.x = inputs.with_full_reflections(self.x)
+        if case.shape == "sharp":
+            self.x["q"] *= 64
         if case.contender == "softmax":
             self.x = {name: self.x[name] for name in "qkv"}
         if case.shape in GATES:

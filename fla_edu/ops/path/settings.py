@@ -54,7 +54,8 @@ class Settings(NamedTuple):
     hopper: HopperTiles | None = None
 
 
-DEPTH = 6  # the levels of a sweep. Each takes room for a tensor like `k` in the forward, and for two in the backward
+# The levels of a sweep: an even number. Each takes room for a tensor like `k`, and for two in the backward.
+DEPTH = 6
 FEW_PROGRAMS = 6  # for each multiprocessor: whole waves, whether one, two or three fit at a time
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
 DECODE = PathTiles(warps=4, stages=1, columns=64)
@@ -79,23 +80,22 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
             keys=loop, inside=leaf, gradients=leaf,
             fine=FineTiles(leaves=leaf, scores=leaf, carry=leaf, attention=loop, gradients=loop),
         )
-    four, eight = PathTiles(warps=4), PathTiles(warps=8)
+    four, eight, deep = PathTiles(warps=4), PathTiles(warps=8), PathTiles(warps=4, stages=3)
     if wide:
         loop = PathTiles(warps=4, stages=2, columns=64)
         pair = PathTiles(warps=8, rows=128)  # shared memory has room for only one program of the backward
         return Settings(
             chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
             keys=loop, inside=four, gradients=eight,
-            fine=FineTiles(leaves=eight, scores=four, carry=four, attention=loop, gradients=loop),
+            fine=FineTiles(leaves=eight, scores=four, carry=four, attention=deep, gradients=four),
             hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair, gradients=None),
         )
     # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
     third, loop = PathTiles(warps=4, registers=168), PathTiles(warps=4, stages=3, columns=64, registers=168)
-    deep = PathTiles(warps=4, stages=2)
     return Settings(
         chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
         keys=loop, inside=third, gradients=four,
-        fine=FineTiles(leaves=four, scores=four, carry=four, attention=deep, gradients=deep),
+        fine=FineTiles(leaves=four, scores=four, carry=deep, attention=deep, gradients=deep),
         hopper=HopperTiles(
             leaves=third, attention=PathTiles(warps=4, registers=128), queries=third, keys=third, gradients=four
         ),

@@ -9,7 +9,7 @@ from fla_edu.ops.path.spans import OF_FINE, OF_K_SQUARES, OF_OWN_SCORES, OF_Q_SQ
 
 # Up to these, float16 keeps the contract. Rounding errors of unrelated vectors partly cancel, so their limit is on the
 # scores' standard deviation, `scale |q| |k| / sqrt(K)`. Those of vectors that point the same way add up.
-MOST_SPREAD, MOST_OWN_SCORE = tl.constexpr(8.0), tl.constexpr(24.0)
+MOST_SPREAD, MOST_OWN_SCORE = tl.constexpr(6.0), tl.constexpr(24.0)
 
 
 @triton.jit
