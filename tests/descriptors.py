@@ -84,7 +84,7 @@ def suspects(sass):
                 pending += [successor] * (successor not in pending)
     found = []
     for at, (_, name, rest) in program.items():
-        if name.startswith("HGMMA") and at in before:
+        if name.startswith("HGMMA") and at in before and not rest.startswith("RZ,"):  # that one only ends a group
             first = int(re.search(r"gdesc\[UR(\d+)\]", rest)[1])
             halves = [first + 3] if rest.split(", ")[1].startswith("R") else [first + 1, first + 3]
             found += [hex(at)] * any(f"UR{n}" not in before[at] for n in halves)

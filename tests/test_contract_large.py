@@ -75,6 +75,8 @@ def test_every_shipped_tile(name, dtype, card, K, V, monkeypatch):
     x = inputs.draw(op, Shape(2, 2100, 2, K, V), dtype, DEVICE)
     with hardware.posing_as(shipped.CARDS[card]):
         check(op, x, "triton")
+        if op.reflects:
+            check(op, inputs.with_sharp_scores(x), "triton")
         if op.stateful and op.extras:
             check(op, x | {extra: x[extra] / 16 for extra in op.extras}, "triton")
 

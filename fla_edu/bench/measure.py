@@ -200,7 +200,7 @@ class Workload(Steps):
         if case.shape == "reflections":
             self.x = inputs.with_full_reflections(self.x)
         if case.shape == "sharp":
-            self.x["q"] *= 64
+            self.x = inputs.with_sharp_scores(self.x)
         if case.contender == "softmax":
             self.x = {name: self.x[name] for name in "qkv"}
         if case.shape in GATES:

@@ -99,6 +99,11 @@ def with_keys_alike(x: Inputs, spread: float) -> Inputs:
     return x | {name: k, "beta": (1.9 / k.double().square().sum(-1)).to(x["beta"].dtype)}
 
 
+def with_sharp_scores(x: Inputs) -> Inputs:
+    """PaTH's scores get a standard deviation of 64, for which it has kernels of its own."""
+    return x | {"q": 64 * x["q"]}
+
+
 def with_full_reflections(x: Inputs) -> Inputs:
     """PaTH's hardest input: `beta` between 1.99 and 2, and no forgetting, so that every rounding error lasts."""
     return x | {"beta": 1.99 + x["beta"] / 200} | {name: torch.zeros_like(t) for name, t in x.items() if name == "g"}

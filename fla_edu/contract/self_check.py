@@ -61,6 +61,8 @@ def _errors(op: Usage, dtype: torch.dtype, device: torch.device, backend: Any, s
     if op.reflects:
         want = compare.expected(op, {name: t.double() for name, t in x.items()})["o"]
         errors["steps"] = compare.error(prefill.then_steps(x, 3, backend)[:, -3:], want[:, -3:])
+        sharp = compare.errors(op, inputs.with_sharp_scores(x), backend)
+        errors |= {f"{name} (sharp)": error for name, error in sharp.items()}
     return errors
 
 
