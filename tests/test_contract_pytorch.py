@@ -102,8 +102,11 @@ def test_activation_checkpointing(op, reentrant):
     def run(*tensors):
         return op(dict(zip(x, tensors, strict=True)), backend="triton")["o"]
 
-    checkpoint(run, *x.values(), use_reentrant=reentrant).square().sum().backward()
-    want = torch.autograd.grad(run(*x.values()).square().sum(), list(x.values()))
+    o, plain = checkpoint(run, *x.values(), use_reentrant=reentrant), run(*x.values())
+    with torch.set_grad_enabled(not reentrant):  # as in the first pass: PaTH has another kernel for `no_grad`
+        assert torch.equal(o, run(*x.values()))
+    o.backward(do := 2 * plain.detach())
+    want = torch.autograd.grad(plain, list(x.values()), do)
     assert_same({name: t.grad for name, t in x.items()}, dict(zip(x, want, strict=True)))
 
 
