@@ -87,7 +87,8 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         return Settings(
             chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
             keys=loop, inside=four, gradients=eight,
-            fine=FineTiles(leaves=eight, scores=four, carry=four, attention=deep, gradients=four),
+            # Eight warps halve the leaves' time at heads of 128. But for keys of 64, Triton 3.9 then makes a race.
+            fine=FineTiles(leaves=four, scores=four, carry=four, attention=deep, gradients=four),
             hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair, gradients=None),
         )
     # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
