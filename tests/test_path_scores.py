@@ -17,7 +17,7 @@ from support import (
     running_on,
 )
 
-from fla_edu.contract import compare, inputs
+from fla_edu.contract import compare, inputs, prefill
 from fla_edu.contract.catalogue import OPERATORS, TOLERANCE
 from fla_edu.contract.inputs import Shape
 from fla_edu.ops import PathCache, parallel_path_attn, path_attn_step
@@ -96,7 +96,17 @@ def test_vectors_that_point_the_same_way():
     x = draw(PATH, ONE._replace(T=200, K=128))
     for name in "qk":
         x[name] *= 0.25
-        x[name][..., 0] += 25
+        x[name][..., 0] += 17
+    assert marks(x) == [[1]]
+    check(PATH, x | {"beta": x["beta"] / 50}, "triton")
+
+
+def test_queries_that_point_at_the_keys_of_other_tokens():
+    x = draw(PATH, ONE._replace(T=200, K=128))
+    for first, name in enumerate("qk"):
+        x[name] *= 0.25
+        x[name][:, first::2, :, 0] += 26
+        x[name][:, 1 - first :: 2, :, 1] += 26
     assert marks(x) == [[1]]
     check(PATH, x | {"beta": x["beta"] / 50}, "triton")
 
@@ -117,6 +127,32 @@ def test_no_score_outweighs_a_reset(backend, dtype, deviation, reset):
     assert_close(got, want, TOLERANCE[dtype])
 
 
+def tied(T, dtype):
+    """One key throughout, and no factors. All the scores of a row are exactly equal, and 2^26 or more in size."""
+    x = draw(OPERATORS["path_ungated"], ONE._replace(T=T), dtype)
+    x["q"][:], x["k"][:] = 2.0**24 * x["q"][..., :1].sign(), 1
+    return x | {"beta": 0 * x["beta"]}
+
+
+@path_kernels
+@wide_range
+def test_large_scores_that_tie_share_their_weight(dtype, monkeypatch):
+    monkeypatch.setattr("fla_edu.ops.path.call.DEPTH", 2)  # so that the softmax is stored in between
+    x, op = tied(150, dtype), OPERATORS["path_ungated"]
+    for backend in "triton", "torch":
+        got, want = got_and_wanted(op, x, compare.weights_for({"o": x["v"]}), backend)
+        assert_close(*({name: y[name] for name in ("o", "dk", "dv")} for y in (got, want)), TOLERANCE[dtype])
+
+
+@backends
+def test_large_scores_that_tie_in_a_step(backend):
+    """The step's two parts have 64 tokens and 6."""
+    x = tied(70, torch.float32)
+    with running_on(backend):
+        o = prefill.then_steps(x, 1, backend)
+    assert compare.error(o[:, -1], x["v"].mean(1)) < 1e-4
+
+
 @backends
 @pytest.mark.parametrize("scale", [0.25, 4])
 def test_no_score_outweighs_a_reset_in_a_step(backend, scale):
@@ -131,11 +167,15 @@ def test_no_score_outweighs_a_reset_in_a_step(backend, scale):
     assert compare.error(o, want[:, 68:]) < 1e-4
 
 
+def test_sharp_scores_with_a_negative_scale():
+    check(PATH, sharp(ONE), "triton", scale=-0.25)
+
+
 @pytest.mark.parametrize("K", [16, 64, 128])
 def test_the_largest_scores_that_the_fast_kernels_take(K):
     x = inputs.with_full_reflections(draw(PATH, ONE._replace(T=200, K=K)))
     longest = math.prod(x[name].float().norm(dim=3).max() for name in "qk")
-    x["q"] *= 5.9 * K / longest
+    x["q"] *= 0.98 * min(6 * K, 32 * K**0.5) / longest
     assert marks(x) == [[0]]
     check(PATH, x, "triton")
 

@@ -5,13 +5,15 @@ The host may not look at `cu_seqlens`, so the tree cannot be a recursion. Instea
 own copy of its block's `P` and `total`, so nothing is scattered, and the sums have a fixed order.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fla_edu.ops.common.sizes import state_dtype
 from fla_edu.ops.common.torch_loop import CHUNK, Packed
 from fla_edu.ops.path import naive
-from fla_edu.ops.path.naive import Block, Softmax
+from fla_edu.ops.path.naive import Block
 from fla_edu.runtime.backend import no_autocast
 
 
@@ -20,11 +22,29 @@ def _either(condition: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
     return torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b)
 
 
-def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, lse: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+class Softmax(NamedTuple):
+    """`naive.Softmax` with its `lse` in two parts: a large `highest` has no digits for the logarithm of `weight`."""
+
+    total: Tensor  # `weight * o`
+    highest: Tensor
+    weight: Tensor
+
+    @property
+    def o(self) -> Tensor:
+        return self.total / self.weight
+
+    def and_then(self, scores: Tensor, v: Tensor) -> "Softmax":
+        higher = torch.maximum(self.highest, scores.amax(-1, keepdim=True))
+        weights, shrink = (scores - higher).exp(), (self.highest - higher).exp()
+        weight = shrink * self.weight + weights.sum(-1, keepdim=True)
+        return Softmax(total=shrink * self.total + weights @ v, highest=higher, weight=weight)
+
+
+def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, row: Softmax, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Where one key has a whole row's weight, its `ds` may be rounding error alone, which large keys magnify."""
-    ds, dv = naive.attend_backward(scores, v, do, lse, mean)
+    ds, dv = naive.attend_backward(scores - row.highest, v, do, row.weight.log(), mean)
     noise = torch.finfo(ds.dtype).eps * do.abs().sum(-1, keepdim=True) * v.abs().amax(-1)[..., None, :]
-    return ds.masked_fill_((scores == lse) & (ds.abs() < noise), 0), dv
+    return ds.masked_fill_((scores == row.highest) & (ds.abs() < noise), 0), dv
 
 
 class Chunks:
@@ -90,14 +110,15 @@ class Chunks:
         return own
 
     def softmax(self) -> Softmax:
-        so_far = naive.attend(self.scores, self.v)
+        zero = self.v.new_zeros(())
+        so_far = Softmax(total=zero, highest=zero - torch.inf, weight=zero).and_then(self.scores, self.v)
         for level in self.levels:
             own = self.blocks(level)
             for m in range(1 << level, 2 << level):
                 slots, later, _ = self.partner(m)
                 scores = naive.scores_across(own._replace(k=own.k[slots], to_end=own.to_end[slots]), own)
-                merged = naive.merge(so_far, naive.attend(scores, self.v[slots]))
-                so_far = Softmax(o=_either(later, merged.o, so_far.o), lse=_either(later, merged.lse, so_far.lse))
+                merged = so_far.and_then(scores, self.v[slots])
+                so_far = Softmax(*(_either(later, new, old) for new, old in zip(merged, so_far, strict=True)))
         return so_far
 
     def join_backward(self, own: Block, d: Block, level: int) -> Block:
@@ -113,8 +134,8 @@ class Chunks:
 
     def gradients(self, do: Tensor) -> tuple[Tensor, ...]:
         """Of `self.inputs` and `self.v`."""
-        o, lse = self.softmax()
-        rows = do, lse, (do * o).sum(-1, keepdim=True)
+        softmax = self.softmax()
+        rows = do, softmax, (do * softmax.o).sum(-1, keepdim=True)
         ds_inside, dv = _attend_backward(self.scores, self.v, *rows)
         d = Block(*map(torch.zeros_like, self.leaves))
         for level in reversed(self.levels):

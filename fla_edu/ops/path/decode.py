@@ -71,7 +71,7 @@ def fill(start: tl.tensor, count: tl.tensor, NEGATIVE: tl.constexpr) -> None:
 def path_step_kernel(
     q_in: View, k_in: View, v_in: View, w_in: View, betas: View, g_in: View, cached_keys: tl.tensor,
     cached_values: tl.tensor, cached_gates: tl.tensor, lengths: tl.tensor, wrong_heads: tl.tensor, outputs: tl.tensor,
-    lse: tl.tensor, scale: tl.tensor, capacity: tl.tensor, H: tl.tensor, parts: tl.tensor, K: tl.constexpr,
+    sums: tl.tensor, scale: tl.tensor, capacity: tl.tensor, H: tl.tensor, parts: tl.tensor, K: tl.constexpr,
     V: tl.constexpr, GROUP: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BG: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:
     """`keys -= beta (keys w) w^T` and `gates += g`; append the token; `o = softmax(scale (q keys^T + gates)) values`.
@@ -136,10 +136,11 @@ def path_step_kernel(
         o = matmul(weights, v, shrink[:, None] * o)
         highest, weight = higher, shrink * weight + tl.sum(weights, 1)
 
-    weight = tl.where(start < end, weight, 1.0)[:, None]  # an empty part gives `o = 0` and `lse = -inf`
+    # Not as one `lse`: a large `highest` has no digits for the logarithm of `weight`. An empty part leaves `o = 0`.
     rows = (stream * GROUP + member) * parts + part
-    tl.store(outputs + rows * V + d[None, :], o / weight, (member < GROUP) & (d < V)[None, :])
-    tl.store(lse + rows, highest[:, None] + tl.log(weight), member < GROUP)
+    tl.store(outputs + rows * V + d[None, :], o, (member < GROUP) & (d < V)[None, :])
+    tl.store(sums + 2 * rows, highest[:, None], member < GROUP)
+    tl.store(sums + 2 * rows + 1, weight[:, None], member < GROUP)
 
     if g_in is not None:
         tl.debug_barrier()  # several warps read each gate above, and all must have done so before it changes
@@ -161,22 +162,23 @@ def any_head(wrong_heads: tl.tensor, H: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["capacity", "H", "parts"])
 def path_merge_kernel(
-    outputs: tl.tensor, lse: tl.tensor, out: tl.tensor, cached_values: tl.tensor, lengths: tl.tensor,
+    outputs: tl.tensor, sums: tl.tensor, out: tl.tensor, cached_values: tl.tensor, lengths: tl.tensor,
     wrong_heads: tl.tensor, capacity: tl.tensor, H: tl.tensor, parts: tl.tensor, V: tl.constexpr, GROUP: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
-    """`o = softmax(lse) outputs`, over the parts: `naive.merge` for all at once. With no token in any, it is NaN.
+    """`o = sum(shrink outputs) / sum(shrink weight)`: `naive.merge` for all parts at once. With no token, it is NaN.
 
     The grid is (sequence, head of `q`), and a program owns one output. The first of a sequence owns its length too.
     Lesson 11.
     """
     row = tl.program_id(0).to(tl.int64)
     part, d = tl.arange(0, MOST_PARTS), tl.arange(0, BV)
-    sums = tl.load(lse + row * parts + part, part < parts, other=-float("inf"))
-    weights = tl.exp(sums - tl.max(sums, 0))
+    highest = tl.load(sums + 2 * (row * parts + part), part < parts, other=-float("inf"))
+    weight = tl.load(sums + 2 * (row * parts + part) + 1, part < parts, other=0.0)
+    shrink = tl.exp(highest - tl.max(highest, 0))
     inside = (part < parts)[:, None] & (d < V)[None, :]
     o = tl.load(outputs + (row * parts + part)[:, None] * V + d[None, :], inside, other=0.0)
-    o = tl.sum(weights[:, None] * o, 0) / tl.sum(weights, 0)
+    o = tl.sum(shrink[:, None] * o, 0) / tl.sum(shrink * weight, 0)
 
     sequence = row // H
     if wrong_heads is not None:
@@ -203,17 +205,17 @@ def decode(x: Inputs, cache: CacheTensors, scale: float, keeps_ends: bool) -> Te
     parts = min(wanted, cdiv(capacity, DECODE.columns), MOST_PARTS.value)
 
     outputs = empty(x.q, (N * HQ * parts, V), torch.float32)
-    lse = empty(x.q, (N * HQ * parts,), torch.float32)
+    sums = empty(x.q, (N * HQ * parts, 2), torch.float32)  # each part's `highest` and `weight`
     wrong_heads = empty(x.q, (N * H,), torch.int32) if keeps_ends else None
     launch(
         path_step_kernel, N * H * parts, device, view(x.q, HQ), view(x.k, H), view(x.v, H), view(x.w, H),
         view(x.beta, H), optional_view(x.g, HQ), cache.k, cache.v, cache.gates, cache.lengths, wrong_heads, outputs,
-        lse, scale, capacity, H, parts, K, V, group, BK, BV, BG, DECODE.columns,
+        sums, scale, capacity, H, parts, K, V, group, BK, BV, BG, DECODE.columns,
         num_warps=DECODE.warps, num_stages=DECODE.stages,
     )
     o = empty(x.q, (N, 1, HQ, V), x.q.dtype)
     launch(
-        path_merge_kernel, N * HQ, device, outputs, lse, o, cache.v, cache.lengths, wrong_heads, capacity, HQ, parts, V,
-        group, BV,
+        path_merge_kernel, N * HQ, device, outputs, sums, o, cache.v, cache.lengths, wrong_heads, capacity, HQ, parts,
+        V, group, BV,
     )
     return o

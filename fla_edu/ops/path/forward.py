@@ -57,6 +57,7 @@ def room_to_save(call: PathCall, spans: Tensor) -> Saved:
         totals=call.per_chunk(2),
         o=call.per_row(call.BV),
         lse=call.per_row(1),
+        lse_rest=call.per_row(1),
         beyond=call.per_row(1),
     )
 

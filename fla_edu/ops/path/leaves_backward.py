@@ -62,11 +62,13 @@ def path_inside_kernel(
         minus_U, _minus_Y = taken(k, (factors.beta[:, None] * w).to(DTYPE), X)
         E = noticed(q, w.to(DTYPE))
         scores = scores_inside(q, k, minus_U, E, tl.cumsum(gates.to(tl.float64), 0), units.score)
-        if is_fine(saved, chunk):
+        marked = is_fine(saved, chunk)
+        if marked:
             scores = tl.load(chunk_tile(fine, chunk, plan.CHUNK, plan))
 
         # 9. The gradients of the scores and the values.
-        weights = tl.exp2(scores - tl.load(chunk_row(saved.lse, chunk, plan))[:, None] + LIFT)
+        lift = LIFT - tl.load(chunk_row(saved.lse_rest, chunk, plan), marked, 0.0)
+        weights = tl.exp2(scores - tl.load(chunk_row(saved.lse, chunk, plan))[:, None] + lift[:, None])
         dweights = (1 / unit) * matmul(do, tl.trans(v))
         ds = weights * (dweights - tl.load(chunk_row(whole.means, chunk, plan))[:, None])
         # A whole row of `ds` sums to 0. What is left is the error of its mean, which a large weight would pass on.

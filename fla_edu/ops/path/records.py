@@ -45,6 +45,7 @@ class Saved(NamedTuple):
     # Otherwise an attention sink, or values with a mean, would break the contract.
     o: Buffer
     lse: Buffer  # [index, CHUNK]
+    lse_rest: Buffer  # [index, CHUNK], in marked heads: their `lse` is the highest score alone, and lacks this
     beyond: Buffer  # [index, CHUNK]: a row's highest score with a key of another chunk
 
 

@@ -5,6 +5,6 @@ harmless for a score of 10, and changes the softmax for one of 1,000. They also 
 scores: gates have a floor, and the backward adds `lse` to them.
 
 `choice.py` marks such heads on the GPU, so the host does not know of them. These kernels are therefore always launched,
-with few programs, which usually end at once. They make only the scores more exact: what follows from `ds` is linear,
-and keeps the digits that it had.
+with few programs, which usually end at once. They make only the scores more exact: what follows from `ds` goes into
+no exponent, and stays in float16.
 """

@@ -18,9 +18,9 @@ from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
 
 @triton.jit
-def weights_below(scores: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    """Times `2^LIFT`, which is added last: a large `highest` has no digits for it."""
-    return tl.exp2((scores - highest[:, None]) + LIFT)
+def weights_below(scores: tl.tensor, highest: tl.tensor, lift: tl.tensor) -> tl.tensor:
+    """Times `2^lift`, which is added last: a large `highest` has no digits for it."""
+    return tl.exp2((scores - highest[:, None]) + lift)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -43,13 +43,13 @@ def path_fine_attention_kernel(
             if bottom == 0:
                 own_scores = tl.load(chunk_tile(inside, chunk, plan.CHUNK, plan))
                 highest = tl.max(own_scores, 1)
-                own_weights = weights_below(own_scores, highest).to(v_in.data.dtype.element_ty)
+                own_weights = weights_below(own_scores, highest, LIFT).to(v_in.data.dtype.element_ty)
                 weight = tl.sum(own_weights.to(tl.float32), 1)
                 o = matmul(own_weights, load_chunk(v_in, chunk, plan.V, plan.BV, plan))
             else:
                 highest = tl.load(chunk_row(saved.lse, chunk, plan))
-                weight = tl.full((plan.CHUNK,), 1 / LOWER, tl.float32)
-                o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * (1 / LOWER)
+                weight = tl.exp2(tl.load(chunk_row(saved.lse_rest, chunk, plan))) * (1 / LOWER)
+                o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * weight[:, None]
 
             queries, from_start = at_the_leaf(saved, rests, chunk, False, plan)
             walked = 0 * bottom
@@ -69,7 +69,7 @@ def path_fine_attention_kernel(
                         scores = scores_across(q, k, from_start, to_end, unit)
                         beyond = tl.maximum(beyond, tl.max(scores, 1))
                         higher = tl.maximum(highest, beyond)
-                        weights, shrink = weights_below(scores, higher).to(v.dtype), tl.exp2(highest - higher)
+                        weights, shrink = weights_below(scores, higher, LIFT).to(v.dtype), tl.exp2(highest - higher)
                         weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)
                         o = matmul(weights, v, shrink[:, None] * o)
                         highest = higher
@@ -78,7 +78,8 @@ def path_fine_attention_kernel(
             store_chunk(out, chunk, plan.V, o, plan)
             tl.debug_barrier()  # other warps may hold copies of the rows that are overwritten next
             tl.store(chunk_tile(saved.o, chunk, plan.BV, plan), o)
-            tl.store(chunk_row(saved.lse, chunk, plan), highest + tl.log2(weight * LOWER))
+            tl.store(chunk_row(saved.lse, chunk, plan), highest)
+            tl.store(chunk_row(saved.lse_rest, chunk, plan), tl.log2(weight * LOWER))
             tl.store(chunk_row(saved.beyond, chunk, plan), beyond)
 
 

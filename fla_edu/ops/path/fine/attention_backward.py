@@ -1,5 +1,7 @@
 """Steps 9 and 10 of `naive.py` with fine scores, for the heads that `path/attention_backward.py` leaves out."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,19 +16,34 @@ from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
-from fla_edu.ops.path.units import matmul, units_of
+from fla_edu.ops.path.units import LIFT, matmul, units_of
 
 NOISE = tl.constexpr(2.0**-23)  # the rounding of `do . v - do . o`, in the unit of `ds`
 
 
+class OfRows(NamedTuple):
+    """A number for each query."""
+
+    highest: tl.tensor
+    lift: tl.tensor  # makes the weights sum to `2^LIFT`
+    mean: tl.tensor
+
+
+@triton.jit
+def of_rows(saved: Saved, whole: WholeRows, rows: tl.tensor) -> OfRows:
+    return OfRows(
+        highest=tl.load(saved.lse + rows), lift=LIFT - tl.load(saved.lse_rest + rows), mean=tl.load(whole.means + rows)
+    )
+
+
 @triton.jit
 def through_the_softmax(
-    scores: tl.tensor, do: tl.tensor, v: tl.tensor, lse: tl.tensor, mean: tl.tensor, per_unit: tl.tensor
+    scores: tl.tensor, do: tl.tensor, v: tl.tensor, of: OfRows, per_unit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights and `ds`. If one key has a whole row's weight, its `ds` may be `NOISE`, which large keys magnify."""
-    weights = weights_below(scores, lse)
-    excess = per_unit * matmul(do, tl.trans(v)) - mean[:, None]
-    return weights, tl.where((scores == lse[:, None]) & (tl.abs(excess) < NOISE), 0.0, weights * excess)
+    weights = weights_below(scores, of.highest, of.lift[:, None])
+    excess = per_unit * matmul(do, tl.trans(v)) - of.mean[:, None]
+    return weights, tl.where((scores == of.highest[:, None]) & (tl.abs(excess) < NOISE), 0.0, weights * excess)
 
 
 @triton.jit
@@ -47,7 +64,7 @@ def descend(
     if KEYS:
         dv = tl.load(chunk_tile(sums.dv, chunk, plan.BV, plan), begun, 0.0)
     else:
-        lse, mean = tl.load(saved.lse + own + t), tl.load(whole.means + own + t)
+        of_queries = of_rows(saved, whole, own + t)
     for down in tl.range(top - bottom, disable_licm=True):
         level = top - 1 - down
         m = meeting(chunk, level, not KEYS, plan)
@@ -65,15 +82,13 @@ def descend(
                 met = load_rows(others, tokens, columns, plan.V)
                 if KEYS:
                     scores, rows = scores_across(y, x, their_gates, gates, unit), own + first + t
-                    weights, ds = through_the_softmax(
-                        scores, met, given, tl.load(saved.lse + rows), tl.load(whole.means + rows), per_unit
-                    )
+                    weights, ds = through_the_softmax(scores, met, given, of_rows(saved, whole, rows), per_unit)
                     dv = matmul(tl.trans(weights.to(met.dtype)), met, dv)
                     dx = matmul(tl.trans(ds.to(y.high.dtype)), y.high, dx)
                     dgates += tl.sum(ds, 0)
                 else:
                     scores = scores_across(x, y, gates, their_gates, unit)
-                    weights, ds = through_the_softmax(scores, given, met, lse, mean, per_unit)
+                    weights, ds = through_the_softmax(scores, given, met, of_queries, per_unit)
                     dx = matmul(ds, y.high, dx)
                     dgates += tl.sum(ds, 1)
     tl.debug_barrier()  # every warp has read what is overwritten next

@@ -7,9 +7,10 @@ from fla_edu.ops.path.chunks import PathChunk
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.spans import OF_FINE, OF_K_SQUARES, OF_OWN_SCORES, OF_Q_SQUARES, load_span, place
 
-# Up to these, float16 keeps the contract. Rounding errors of unrelated vectors partly cancel, so their limit is on the
-# scores' standard deviation, `scale |q| |k| / sqrt(K)`. Those of vectors that point the same way add up.
-MOST_SPREAD, MOST_OWN_SCORE = tl.constexpr(6.0), tl.constexpr(24.0)
+# The limits of float16. Rounding errors of unrelated vectors partly cancel, so they follow the scores' standard
+# deviation, `scale |q| |k| / sqrt(K)`. Those of vectors that point the same way add up, and follow the score itself.
+MOST_SPREAD, MOST_SCORE = tl.constexpr(6.0), tl.constexpr(32.0)
+MOST_OWN_SCORE = tl.constexpr(24.0)  # a token's for itself, which is large if most of the vectors point one way
 
 
 @triton.jit
@@ -30,7 +31,7 @@ def gauge(spans: tl.tensor, leader: tl.tensor, q: tl.tensor, k: tl.tensor) -> No
 def mark(spans: tl.tensor, streams: tl.tensor, leaders: tl.tensor, scale: tl.tensor, K: tl.constexpr) -> None:
     """A square beyond float32 marks its head, whatever the other is."""
     q, k = load_span(spans, leaders, OF_Q_SQUARES).largest, load_span(spans, leaders, OF_K_SQUARES).largest
-    fine = ~(tl.sqrt(q) * tl.sqrt(k) * tl.abs(scale) <= MOST_SPREAD * K**0.5)
+    fine = ~(tl.sqrt(q) * tl.sqrt(k) * tl.abs(scale) <= min(MOST_SPREAD * K**0.5, MOST_SCORE))
     fine |= load_span(spans, leaders, OF_OWN_SCORES).largest * tl.abs(scale) > MOST_OWN_SCORE
     tl.store(place(spans, streams, OF_FINE), 1, fine)
     tl.store(any_mark(spans), 1, tl.max(fine.to(tl.int32), 0) != 0)

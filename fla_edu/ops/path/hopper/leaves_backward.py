@@ -168,6 +168,7 @@ def path_hopper_gradients_kernel(
         dk_unit = gl.load(sums.dk.units + chunk.index, after, other=0.0)
         dP_unit = gl.load(sums.dproducts.units + chunk.index, before & after, other=0.0)
         marked = is_fine(saved, chunk)
+        lift = LIFT - load_numbers(saved.lse_rest + own, rows_if(marked), SQUARE, plan)
         scores = scores_again(x, kept)
 
         # 9, 14. The gradients of the scores, the values and the gates. A row of `ds` is mended to sum to 0.
@@ -177,7 +178,7 @@ def path_hopper_gradients_kernel(
         scores = gl.where(i >= j, units.score * scores + between(parts), -float("inf"))
         pointers, _inside = addresses(fine + own * CHUNK, CHUNK, every, CHUNK, CHUNK, SQUARE, plan)
         scores = gl.load(pointers, marked, other=scores)
-        weights = gl.exp2(scores - lse[:, None] + LIFT)
+        weights = gl.exp2(scores - lse[:, None] + lift[:, None])
         rounded.store(weights.to(DTYPE))
         publish()
         new_dv = start_adding(transposed(rounded), do, dv)
