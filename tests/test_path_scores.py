@@ -111,6 +111,16 @@ def test_queries_that_point_at_the_keys_of_other_tokens():
     check(PATH, x | {"beta": x["beta"] / 50}, "triton")
 
 
+@wide_range
+def test_sharp_scores_beside_a_large_gradient(dtype):
+    """It sets the unit of `ds`. The other rows' `dq` must not take their own `ds` for rounding error."""
+    x = spread(draw(PATH, ONE._replace(T=140), dtype), 16)
+    do = compare.weights_for({"o": x["v"]})["o"]
+    do[:, -1] *= 2.0**18
+    got, want = got_and_wanted(PATH, x, {"o": do})
+    assert_close(*({"dq": y["dq"][:, :-1]} for y in (got, want)), TOLERANCE[dtype])
+
+
 def test_sharp_scores_after_reflections_with_no_forgetting():
     check(PATH, inputs.with_full_reflections(spread(draw(PATH, ONE._replace(T=320)), 16)), "triton")
 

@@ -41,10 +41,9 @@ class Softmax(NamedTuple):
 
 
 def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, row: Softmax, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """Where one key has a whole row's weight, its `ds` may be rounding error alone, which large keys magnify."""
+    """Where one key has a whole row's weight, its `ds` is rounding error alone, which large keys magnify."""
     ds, dv = naive.attend_backward(scores - row.highest, v, do, row.weight.log(), mean)
-    noise = torch.finfo(ds.dtype).eps * do.abs().sum(-1, keepdim=True) * v.abs().amax(-1)[..., None, :]
-    return ds.masked_fill_((scores == row.highest) & (ds.abs() < noise), 0), dv
+    return ds.masked_fill_((scores == row.highest) & (row.weight == 1), 0), dv
 
 
 class Chunks:

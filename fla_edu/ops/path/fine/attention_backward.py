@@ -18,32 +18,32 @@ from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.tree_backward import BlockSums, Crossed
 from fla_edu.ops.path.units import LIFT, matmul, units_of
 
-NOISE = tl.constexpr(2.0**-23)  # the rounding of `do . v - do . o`, in the unit of `ds`
-
 
 class OfRows(NamedTuple):
     """A number for each query."""
 
     highest: tl.tensor
-    lift: tl.tensor  # makes the weights sum to `2^LIFT`
+    rest: tl.tensor  # of `lse`
     mean: tl.tensor
 
 
 @triton.jit
 def of_rows(saved: Saved, whole: WholeRows, rows: tl.tensor) -> OfRows:
-    return OfRows(
-        highest=tl.load(saved.lse + rows), lift=LIFT - tl.load(saved.lse_rest + rows), mean=tl.load(whole.means + rows)
-    )
+    highest, rest = tl.load(saved.lse + rows), tl.load(saved.lse_rest + rows)
+    return OfRows(highest=highest, rest=rest, mean=tl.load(whole.means + rows))
 
 
 @triton.jit
 def through_the_softmax(
     scores: tl.tensor, do: tl.tensor, v: tl.tensor, of: OfRows, per_unit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights and `ds`. If one key has a whole row's weight, its `ds` may be `NOISE`, which large keys magnify."""
-    weights = weights_below(scores, of.highest, of.lift[:, None])
-    excess = per_unit * matmul(do, tl.trans(v)) - of.mean[:, None]
-    return weights, tl.where((scores == of.highest[:, None]) & (tl.abs(excess) < NOISE), 0.0, weights * excess)
+    """The weights and `ds`.
+
+    If one key has a whole row's weight, its `ds` is rounding error alone, which large keys magnify.
+    """
+    weights = weights_below(scores, of.highest, (LIFT - of.rest)[:, None])
+    ds = weights * (per_unit * matmul(do, tl.trans(v)) - of.mean[:, None])
+    return weights, tl.where((scores == of.highest[:, None]) & (of.rest == 0)[:, None], 0.0, ds)
 
 
 @triton.jit
