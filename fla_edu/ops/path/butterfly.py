@@ -22,7 +22,7 @@ def _either(condition: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
     return torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b)
 
 
-class Softmax(NamedTuple):
+class SoFar(NamedTuple):
     """`naive.Softmax` with its `lse` in two parts: a large `highest` has no digits for the logarithm of `weight`."""
 
     total: Tensor  # `weight * o`
@@ -33,14 +33,14 @@ class Softmax(NamedTuple):
     def o(self) -> Tensor:
         return self.total / self.weight
 
-    def and_then(self, scores: Tensor, v: Tensor) -> "Softmax":
+    def and_then(self, scores: Tensor, v: Tensor) -> "SoFar":
         higher = torch.maximum(self.highest, scores.amax(-1, keepdim=True))
         weights, shrink = (scores - higher).exp(), (self.highest - higher).exp()
         weight = shrink * self.weight + weights.sum(-1, keepdim=True)
-        return Softmax(total=shrink * self.total + weights @ v, highest=higher, weight=weight)
+        return SoFar(total=shrink * self.total + weights @ v, highest=higher, weight=weight)
 
 
-def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, row: Softmax, mean: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_backward(scores: Tensor, v: Tensor, do: Tensor, row: SoFar, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Where one key has a whole row's weight, its `ds` is rounding error alone, which large keys magnify."""
     ds, dv = naive.attend_backward(scores - row.highest, v, do, row.weight.log(), mean)
     return ds.masked_fill_((scores == row.highest) & (row.weight == 1), 0), dv
@@ -108,16 +108,16 @@ class Chunks:
             )
         return own
 
-    def softmax(self) -> Softmax:
+    def softmax(self) -> SoFar:
         zero = self.v.new_zeros(())
-        so_far = Softmax(total=zero, highest=zero - torch.inf, weight=zero).and_then(self.scores, self.v)
+        so_far = SoFar(total=zero, highest=zero - torch.inf, weight=zero).and_then(self.scores, self.v)
         for level in self.levels:
             own = self.blocks(level)
             for m in range(1 << level, 2 << level):
                 slots, later, _ = self.partner(m)
                 scores = naive.scores_across(own._replace(k=own.k[slots], to_end=own.to_end[slots]), own)
                 merged = so_far.and_then(scores, self.v[slots])
-                so_far = Softmax(*(_either(later, new, old) for new, old in zip(merged, so_far, strict=True)))
+                so_far = SoFar(*(_either(later, new, old) for new, old in zip(merged, so_far, strict=True)))
         return so_far
 
     def join_backward(self, own: Block, d: Block, level: int) -> Block:
