@@ -153,6 +153,13 @@ def test_inputs_of_any_size(backend, dtype, size, name):
 
 
 @backends
+def test_sharp_scores(backend):
+    """With a spread of 8, most rows put nearly all their weight on one key."""
+    x = lasting(draw(PATH, ONE._replace(T=200, K=64)))
+    check(PATH, x | {"q": 8 * x["q"]}, backend)
+
+
+@backends
 @pytest.mark.parametrize("margin", [10, 16])
 def test_an_attention_sink(backend, margin):
     """The first key outscores all others, so `do . o` must cancel `do . v` for a key in another chunk."""

@@ -11,7 +11,7 @@ import triton.language as tl
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_row, chunk_tile, load_chunk, matrix, outside, own_chunk, tile
-from fla_edu.ops.path.fine.choice import is_fine
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.meeting import Meeting, meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.tree import Carried, carried_row
@@ -58,7 +58,7 @@ def path_queries_kernel(
     The grid is (head, chunk). A program takes the queries of one down through a sweep. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
-    if chunk.exists & outside(chunk, 1 << bottom)[0] & ~is_fine(saved, chunk):
+    if chunk.exists & outside(chunk, 1 << bottom)[0] & ~is_marked(saved, chunk):
         units = units_of(saved, chunk, scale, plan)
         values = head_of(v_in, chunk.batch, chunk.head)
         per_unit = 1 / tl.load(whole.units + chunk.stream)
@@ -108,7 +108,7 @@ def path_keys_kernel(
     The grid is (head, chunk). A program takes the keys and values of one down through a sweep. Lesson 11.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists & outside(chunk, 1 << bottom)[1] & ~is_fine(saved, chunk):
+    if chunk.exists & outside(chunk, 1 << bottom)[1] & ~is_marked(saved, chunk):
         units = units_of(saved, chunk, scale, plan)
         do_head = head_of(do_in, chunk.batch, chunk.head)
         per_unit = 1 / tl.load(whole.units + chunk.stream)

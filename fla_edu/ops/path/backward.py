@@ -16,7 +16,7 @@ from fla_edu.ops.path.attention_backward import attend_backward
 from fla_edu.ops.path.call import InputViews, PathCall
 from fla_edu.ops.path.fine.attention_backward import attend_fine_backward
 from fla_edu.ops.path.fine.carry import carry_with_rests
-from fla_edu.ops.path.fine.leaves import find_rests, scores_inside
+from fla_edu.ops.path.fine.leaves import find_rests, fine_scores_inside
 from fla_edu.ops.path.leaves_backward import gradients, inside
 from fla_edu.ops.path.measuring import whole_rows
 from fla_edu.ops.path.records import Inputs, Options, Saved, WholeRows
@@ -49,7 +49,7 @@ def backward(x: Inputs, options: Options, saved: Saved, upstream: Upstream, mode
     views, do = call.views(x), call.view(upstream.do)
     whole = whole_rows(call, views.v, do, saved)
     sums = descend(call, views, do, saved, whole, options.scale)
-    fine = scores_inside(call, views, saved, options.scale)
+    fine = fine_scores_inside(call, views, saved, options.scale)
     if call.hopper and call.hopper.gradients:
         from fla_edu.ops.path.hopper.leaves_backward import all_gradients
 

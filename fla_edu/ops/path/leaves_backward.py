@@ -22,7 +22,7 @@ from fla_edu.ops.path.chunks import (
     shared_tile,
     store_chunk,
 )
-from fla_edu.ops.path.fine.choice import is_fine
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.leaves import FLOOR, noticed, scaled_gates, scores_inside, taken
 from fla_edu.ops.path.records import Inputs, Saved, WholeRows
 from fla_edu.ops.path.tree_backward import BlockSums
@@ -62,7 +62,7 @@ def path_inside_kernel(
         minus_U, _minus_Y = taken(k, (factors.beta[:, None] * w).to(DTYPE), X)
         E = noticed(q, w.to(DTYPE))
         scores = scores_inside(q, k, minus_U, E, tl.cumsum(gates.to(tl.float64), 0), units.score)
-        marked = is_fine(saved, chunk)
+        marked = is_marked(saved, chunk)
         if marked:
             scores = tl.load(chunk_tile(fine, chunk, plan.CHUNK, plan))
 

@@ -8,8 +8,8 @@ from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_at, chunk_row, chunk_tile, load_chunk, store_chunk
 from fla_edu.ops.path.fine.carry import at_the_leaf, carry_with_rests, load_carried, scores_across, walk
-from fla_edu.ops.path.fine.choice import is_fine, to_visit
-from fla_edu.ops.path.fine.leaves import Rests, find_rests, scores_inside
+from fla_edu.ops.path.fine.choice import is_marked, to_visit
+from fla_edu.ops.path.fine.leaves import Rests, find_rests, fine_scores_inside
 from fla_edu.ops.path.fine.parts import apart
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
@@ -36,7 +36,7 @@ def path_fine_attention_kernel(
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turns - 1 - turn, turns, cu_seqlens, T, N, segments, H, plan)
-        if is_fine(saved, chunk) & ((bottom == 0) | (chunk.number >> bottom > 0)):
+        if is_marked(saved, chunk) & ((bottom == 0) | (chunk.number >> bottom > 0)):
             unit, values = units_of(saved, chunk, scale, plan).score, head_of(v_in, chunk.batch, chunk.head)
             j, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.BV)
             beyond = tl.load(chunk_row(saved.beyond, chunk, plan), bottom > 0, -float("inf"))
@@ -85,7 +85,7 @@ def path_fine_attention_kernel(
 
 def attend_again(call: PathCall, x: InputViews, saved: Saved, carried: Carried, scale: float, *, into: Tensor) -> None:
     """For the marked heads, rewrites the softmax in `saved`, and the output."""
-    rests, inside = find_rests(call, x, saved, scale), scores_inside(call, x, saved, scale)
+    rests, inside = find_rests(call, x, saved, scale), fine_scores_inside(call, x, saved, scale)
     for half in call.halves(range(call.levels)) or [range(0)]:
         if half:
             carry_with_rests(call, saved, rests, half, into=carried)

@@ -11,7 +11,7 @@ from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, chunk_at, chunk_row, chunk_tile, load_chunk, outside
 from fla_edu.ops.path.fine.attention import weights_below
 from fla_edu.ops.path.fine.carry import load_carried, scores_across
-from fla_edu.ops.path.fine.choice import is_fine, to_visit
+from fla_edu.ops.path.fine.choice import is_marked, to_visit
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.tree import Carried, carried_row
@@ -47,7 +47,7 @@ def through_the_softmax(
 
 
 @triton.jit
-def descend(
+def one_side(
     v_in: View, do_in: View, saved: Saved, carried: Carried, crossed: Crossed, sums: BlockSums, whole: WholeRows,
     scale: tl.tensor, chunk: PathChunk, bottom: tl.tensor, top: tl.tensor, room: tl.tensor, KEYS: tl.constexpr,
     plan: PathPlan,
@@ -110,10 +110,10 @@ def path_fine_gradients_kernel(
     """
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
-        if is_fine(saved, chunk):
+        if is_marked(saved, chunk):
             for KEYS in tl.static_range(2):
                 if outside(chunk, 1 << bottom)[KEYS]:
-                    descend(
+                    one_side(
                         v_in, do_in, saved, carried, crossed, sums, whole, scale, chunk, bottom, top, room, KEYS, plan
                     )
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, chunk_at, chunk_row, chunk_tile, matrix, shared_tile, tile
-from fla_edu.ops.path.fine.choice import is_fine, to_visit
+from fla_edu.ops.path.fine.choice import is_marked, to_visit
 from fla_edu.ops.path.fine.leaves import Rests
 from fla_edu.ops.path.fine.parts import Parts, apart, product, together, transposed
 from fla_edu.ops.path.meeting import meeting
@@ -108,7 +108,7 @@ def path_fine_carry_kernel(
     """
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
-        if is_fine(saved, chunk):
+        if is_marked(saved, chunk):
             carry_through(saved, rests, carried, chunk, bottom, top, room, True, plan)
             if carried.queries is not None:
                 carry_through(saved, rests, carried, chunk, bottom, top, room, False, plan)

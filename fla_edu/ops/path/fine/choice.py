@@ -44,7 +44,7 @@ def any_mark(spans: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_fine(saved: Saved, chunk: PathChunk) -> tl.tensor:
+def is_marked(saved: Saved, chunk: PathChunk) -> tl.tensor:
     return tl.load(place(saved.spans, chunk.stream, OF_FINE), chunk.exists, 0) != 0
 
 

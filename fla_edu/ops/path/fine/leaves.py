@@ -19,7 +19,7 @@ from fla_edu.ops.path.chunks import (
     rows_of,
     shared_tile,
 )
-from fla_edu.ops.path.fine.choice import is_fine, to_visit
+from fla_edu.ops.path.fine.choice import is_marked, to_visit
 from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, product, rest_of, together, transposed
 from fla_edu.ops.path.leaves import without_floor
 from fla_edu.ops.path.records import Saved
@@ -110,7 +110,7 @@ def path_fine_leaves_kernel(
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
-        if is_fine(saved, chunk):
+        if is_marked(saved, chunk):
             gates, later = load_gates(g, chunk, scale, plan)
             tl.store(chunk_row(rests.from_start, chunk, plan), tl.cumsum(gates, 0))
             tl.store(chunk_row(rests.to_end, chunk, plan), tl.sum(later, 0))
@@ -164,7 +164,7 @@ def path_fine_scores_kernel(
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turn, turns, cu_seqlens, T, N, segments, H, plan)
-        if is_fine(saved, chunk):
+        if is_marked(saved, chunk):
             t, units = tl.arange(0, plan.CHUNK), units_of(saved, chunk, scale, plan)
             system = system_of(w_in, betas, saved, chunk, plan)
             k = load_input(k_in, units.k, chunk, DTYPE, plan)
@@ -176,7 +176,7 @@ def path_fine_scores_kernel(
             tl.store(chunk_tile(inside, chunk, plan.CHUNK, plan), scores)
 
 
-def scores_inside(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor:
+def fine_scores_inside(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Tensor:
     """`[index, CHUNK, CHUNK]`, in base 2. Forward and backward run one kernel for them, and so get the same bits."""
     inside = call.per_row(call.settings.chunk)
     tiles = call.settings.fine.scores

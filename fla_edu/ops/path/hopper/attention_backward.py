@@ -20,7 +20,7 @@ from fla_edu.ops.engine.hopper.machine import (
 from fla_edu.ops.engine.hopper.ranges import over
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
-from fla_edu.ops.path.fine.choice import is_fine
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.hopper.rows import (
     Part,
     among,
@@ -113,7 +113,7 @@ def path_hopper_queries_kernel(
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, True)
     real, own = in_buffers(chunk, plan), chunk.index * CHUNK
     last = chunk.number + real.end // CHUNK - 1
-    if chunk.exists & (last >> bottom > 0) & ~is_fine(saved, chunk):
+    if chunk.exists & (last >> bottom > 0) & ~is_marked(saved, chunk):
         farthest = last >> top << top
         stream = Stream(
             first=farthest, step=1, count=(last >> bottom << bottom) - farthest, own=last, bottom=bottom,
@@ -171,7 +171,7 @@ def path_hopper_keys_kernel(
     VECTORS: gl.constexpr = result(plan.BK, gl.num_warps())
     VALUES: gl.constexpr = result(plan.BV, gl.num_warps())
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists & outside(chunk, 1 << bottom)[1] & ~is_fine(saved, chunk):
+    if chunk.exists & outside(chunk, 1 << bottom)[1] & ~is_marked(saved, chunk):
         real, own = in_buffers(chunk, plan), chunk.index * CHUNK
         farthest = gl.minimum(chunk.number | ((1 << top) - 1), chunk.chunks - 1)
         stream = Stream(

@@ -29,7 +29,7 @@ from fla_edu.ops.engine.hopper.machine import (
 from fla_edu.ops.engine.hopper.ranges import measure, over, store_in_range
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, outside, own_chunk
-from fla_edu.ops.path.fine.choice import is_fine
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.hopper.inputs import (
     between,
     factors_in,
@@ -167,7 +167,7 @@ def path_hopper_gradients_kernel(
         dq_unit = gl.load(sums.dq.units + chunk.index, before, other=0.0)
         dk_unit = gl.load(sums.dk.units + chunk.index, after, other=0.0)
         dP_unit = gl.load(sums.dproducts.units + chunk.index, before & after, other=0.0)
-        marked = is_fine(saved, chunk)
+        marked = is_marked(saved, chunk)
         lift = LIFT - load_numbers(saved.lse_rest + own, rows_if(marked), SQUARE, plan)
         scores = scores_again(x, kept)
 
