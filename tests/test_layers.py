@@ -209,6 +209,7 @@ def test_built_on_the_meta_device(name):
         (layers.KDA, {"conv_size": -1}, ValueError, "conv_size"),
         (layers.KDA, {"backend": "cuda"}, ValueError, "backend"),
         (layers.LightningAttention, {"layer_idx": 2}, ValueError, "layer_idx is 2"),
+        (layers.PathAttention, {"qk_norm": 1}, TypeError, "qk_norm is 1; expected True or False"),
         (layers.PathAttention, {"forget_gate": 1}, TypeError, "forget_gate is 1; expected True or False"),
         *(
             (kind, {"negative_eigenvalues": "no"}, TypeError, "negative_eigenvalues is 'no'")

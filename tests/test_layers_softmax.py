@@ -175,6 +175,17 @@ def test_a_dropped_token_shows_in_the_last_channel_of_a_wide_head():
     assert compare.error(got, layer(x)[:, 2:]) < 1e-4
 
 
+@torch.no_grad()
+def test_path_without_factors_normalises_as_softmax_does():
+    path = layer_with({"qk_norm": True}, layers.PathAttention)
+    plain, x = layer_with({"qk_norm": True, "rope_size": 0}), hidden(1, 30)
+    path.step.bias.fill_(-100)
+    assert not plain.load_state_dict(path.state_dict(), strict=False).missing_keys
+    cache, want = path.new_cache(1, 30), definition(plain, x[0])
+    torch.testing.assert_close(path(x)[0], want)
+    torch.testing.assert_close(torch.cat([path(part, cache=cache) for part in x.split(29, 1)], 1)[0], want)
+
+
 @pytest.mark.parametrize("forget_gate", [False, True])
 @torch.no_grad()
 def test_paths_shared_heads_equal_copies(forget_gate):

@@ -28,6 +28,17 @@ _MADE_SHARDED = WeakIdKeyDictionary()
 class Attention(Mixer):
     _VARIANT, _APPENDS = variants.PATH, True
 
+    def __init__(self, hidden_size: int, num_heads: int, *, qk_norm: bool, **options: Any) -> None:
+        super().__init__(hidden_size, num_heads, **options)
+        self.q_norm = Norm(self.key_size) if checks.flag("qk_norm", qk_norm) else None
+        self.k_norm = Norm(self.key_size) if qk_norm else None
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"qk_norm": self.q_norm is not None}
+
+    def _normed(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return (q, k) if self.q_norm is None or self.k_norm is None else (self.q_norm(q), self.k_norm(k))
+
     def new_cache(self, batch_size: int, capacity: int | None = None) -> Cache:
         cache = super().new_cache(batch_size, capacity)
         if sharding.is_sharded(self.out.weight):
@@ -105,7 +116,7 @@ class SoftmaxAttention(Attention):
         self, hidden_size: int, num_heads: int, *, window: int | None = None, rope_base: float = ROTARY_BASE,
         rope_size: int | None = None, qk_norm: bool = False, output_gate: bool = False, **options: Any,
     ) -> None:
-        super().__init__(hidden_size, num_heads, **options)
+        super().__init__(hidden_size, num_heads, qk_norm=qk_norm, **options)
         K = self.key_size
         self.window = None if window is None else check_count("window", window, 1, 2**31 - 1)
         if isinstance(rope_base, bool) or not isinstance(rope_base, (int, float)):
@@ -117,15 +128,13 @@ class SoftmaxAttention(Attention):
         if self.rope_size % 2:
             name = "key_size" if rope_size is None else "rope_size"
             raise ValueError(f"{name} is {self.rope_size}; expected an even number, as channels are rotated in pairs")
-        self.q_norm = Norm(K) if checks.flag("qk_norm", qk_norm) else None
-        self.k_norm = Norm(K) if qk_norm else None
         self.gate = Projection(hidden_size, self.out.in_features) if checks.flag("output_gate", output_gate) else None
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {
             "window": self.window, "rope_base": self.rope_base,
             "rope_size": None if self.rope_size == self.key_size else self.rope_size,
-            "qk_norm": self.q_norm is not None, "output_gate": self.gate is not None,
+            "output_gate": self.gate is not None,
         }
 
     def _rewinds(self) -> bool:
@@ -152,8 +161,7 @@ class SoftmaxAttention(Attention):
 
     def _mix_rows(self, x: Tensor, cu_seqlens: Tensor | None, past: Past, longest: int) -> Tensor:
         q, k, v, *gates = self._project(x, cu_seqlens, past, *[] if self.gate is None else [self.gate])
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self._normed(q, k)
         if self.rope_size:
             q, k = self._rotated(q, k, packing.positions(x, cu_seqlens, past))
         if past is None:
@@ -171,10 +179,13 @@ class PathAttention(Attention):
 
     `forget_gate` adds the gate of the Forgetting Transformer, which the paper calls PaTH-FoX. With
     `num_key_heads`, the queries that share a head of `k` and `v` share its `w` and `beta` too, but not their gates.
+    `qk_norm` puts each head of `q` and `k` through an RMS norm. That keeps the scores small, and so the kernels fast.
     """
 
-    def __init__(self, hidden_size: int, num_heads: int, *, forget_gate: bool = False, **options: Any) -> None:
-        super().__init__(hidden_size, num_heads, **options)
+    def __init__(
+        self, hidden_size: int, num_heads: int, *, forget_gate: bool = False, qk_norm: bool = False, **options: Any
+    ) -> None:
+        super().__init__(hidden_size, num_heads, qk_norm=qk_norm, **options)
         width = self.num_key_heads * self.key_size
         self.direction, self.w_conv = low_rank(hidden_size, 32, width), ShortConvolution(width, 3, "w_conv")
         self.step = Projection(hidden_size, self.num_key_heads, bias=True)
@@ -199,7 +210,7 @@ class PathAttention(Attention):
         q, k, v, w, b, *gates = self._project(x, cu_seqlens, past, self.direction, self.step, *forgets)
         w = self.w_conv(w, cu_seqlens, past, self.backend)
         w, beta = normalize(wide(w).view(k.shape), dim=3, eps=EPSILON), 2 * wide(b).sigmoid()
-        tokens = q, k, v, w, beta, logsigmoid(wide(gates[0])) if gates else None
+        tokens = *self._normed(q, k), v, w, beta, logsigmoid(wide(gates[0])) if gates else None
         if past is None:
             o = self._attend(*tokens, cu_seqlens=cu_seqlens)
         elif isinstance(past, SequenceShard):
