@@ -112,6 +112,16 @@ def test_one_direction_throughout(backend, dtype, spread):
     assert_within(errors, 1e-3 if dtype == torch.float32 else 3e-2)
 
 
+@pytest.mark.parametrize("K", [1, 4, 15, 16])
+def test_reflections_in_small_heads(K):
+    """Their directions overlap. In 16 bits, `dbeta` would be off by 3e-2."""
+    x = inputs.with_full_reflections(draw(PATH, ONE._replace(T=300, K=K)))
+    check(PATH, x, "triton")
+    with running_on("triton"):
+        results = ops.parallel_path_attn(**x, use_cache=True, backend="triton")
+    assert [result.dtype for result in results] == [torch.bfloat16] * 2
+
+
 @backends
 def test_directions_of_any_length(backend):
     """`w` times `c` and `beta` over `c^2` is the same factor. A direction of length 0 is the identity."""

@@ -70,13 +70,15 @@ def test_float16_keeps_the_online_softmax():
         assert FORWARD not in check(PATH, draw(PATH, ONE, torch.float16), "triton")
 
 
-@pytest.mark.parametrize(("margin", "left_over"), [(60, False), (100, True)])
-def test_a_score_far_above_those_of_a_query_s_own_chunk(margin, left_over, unreplayed, monkeypatch):
-    """Only one that overflows is left over for the online softmax, and only by the chunks that see it."""
-    monkeypatch.setattr("fla_edu.ops.path.forward.attend_again", lambda *_, **__: None)  # it would hide their output
+@pytest.mark.parametrize(("size", "left_over"), [(2.0**60, False), (2.0**100, True)])
+def test_a_score_far_above_those_of_a_query_s_own_chunk(size, left_over, unreplayed):
+    """Only a sum that overflows is left over for the online softmax, and only by the chunks that see it."""
     x = draw(PATH, ONE._replace(K=64))
+    x["q"] /= 4
     x["w"][..., 0], x["q"][..., 0], x["k"][..., 0] = 0, 8, 0
-    x["k"][:, 0, :, 0] = margin
+    x["k"][:, 0, :, 0] = 22  # not enough for the fine kernels
+    x["g"] /= 16
+    x["v"] *= size
     with in_teams({FORWARD}) as launches, torch.no_grad():
         o = PATH(x, backend="triton")
     assert_close(o, compare.expected(PATH, {name: t.double() for name, t in x.items()}), 1e-2)

@@ -86,6 +86,8 @@ def test_several_sweeps_beside_a_head_with_small_scores(monkeypatch):
 def test_long_sequences_repeat_and_are_right(dtype, K):
     """Two sweeps, and more chunks than there are programs."""
     x = sharp(Shape(1, 4500, 6, K, K, group=2), dtype)
+    if dtype != torch.float32:
+        x["beta"] /= 50  # so that distant keys stay long enough to be attended to
     first, second = (compare.with_gradients(lambda x: PATH(x, backend="triton"), x) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
     check(PATH, x, "triton")
@@ -121,8 +123,12 @@ def test_sharp_scores_beside_a_large_gradient(dtype):
     assert_close(*({"dq": y["dq"][:, :-1]} for y in (got, want)), TOLERANCE[dtype])
 
 
-def test_sharp_scores_after_reflections_with_no_forgetting():
-    check(PATH, inputs.with_full_reflections(spread(draw(PATH, ONE._replace(T=320)), 16)), "triton")
+@pytest.mark.parametrize(("deviation", "depth"), [(16, 6), (1000, 6), (1000, 2)])
+def test_sharp_scores_after_reflections_with_no_forgetting(deviation, depth, monkeypatch):
+    """Other factors shorten a distant key, so that the rests of the larger blocks would go unnoticed."""
+    monkeypatch.setattr("fla_edu.ops.path.call.DEPTH", depth)
+    x = spread(draw(PATH, ONE._replace(T=64 * 9 + 5)), deviation)
+    check(PATH, inputs.with_full_reflections(x), "triton")
 
 
 @backends
@@ -195,3 +201,17 @@ def test_only_the_sequence_and_the_heads_that_share_its_keys_are_marked():
     x = draw(PATH, shape)
     x["q"][:, 75, 3] *= 64
     assert marks(x, **packing(PATH, shape)) == [[0, 0, 0, 0], [0, 0, 1, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_keys_that_share_an_offset(dtype):
+    """It cancels in `dq`, as nothing turns it. A large one has cost the keys their digits before the call."""
+    x = draw(PATH, ONE._replace(T=200), dtype)
+    x["beta"] *= 1e-6
+    keys = draw(PATH, ONE._replace(T=200), torch.float32)["k"]
+    check(PATH, x | {"k": (keys + 8).to(dtype)}, "triton")
+
+    do = compare.weights_for({"o": x["v"]})
+    got, want = got_and_wanted(PATH, x | {"k": (keys + 64).to(dtype)}, do)
+    _, unrounded = got_and_wanted(PATH, x | {"k": keys + 64}, do, "torch")
+    assert compare.error(got["dq"], want["dq"]) < compare.error(unrounded["dq"], want["dq"])

@@ -13,6 +13,9 @@ from fla_edu.ops.variants import PATH
 from fla_edu.runtime.backend import Backend
 from fla_edu.runtime.operator import Mode, Operator, Results, Upstream, needs_gradient
 
+# For 16 bits. In a smaller head, a chunk's directions overlap so much that its reflections cancel float16's digits.
+FEWEST_CHANNELS = 16
+
 
 def parallel_path_attn(
     q: Tensor,
@@ -60,9 +63,12 @@ def parallel_path_attn(
         cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, backend=backend, shared=shared,
         flags={"use_cache": use_cache},
     )
-    x = Inputs(q=given.q, k=given.k, v=given.v, w=w, beta=beta, g=g, cu_seqlens=given.cu_seqlens)
+    q, k, v = given.q, given.k, given.v
+    if q.shape[3] < FEWEST_CHANNELS and q.element_size() == 2:
+        q, k, v = q.float(), k.float(), v.float()
+    x = Inputs(q=q, k=k, v=v, w=w, beta=beta, g=g, cu_seqlens=given.cu_seqlens)
     o, k_cache = _operator(x, Options(scale=given.scale, want_cache=use_cache), backend)
-    return o.to(given.dtype), k_cache
+    return o.to(given.dtype), None if k_cache is None else k_cache.to(given.k.dtype)
 
 
 parallel_path_attention = parallel_path_attn

@@ -12,6 +12,7 @@ from torch import Tensor
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_row, chunk_tile, matrix, own_chunk, store_chunk, tile
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.tree import Carried, carried_row
@@ -30,7 +31,7 @@ def path_attention_kernel(
     it has `left_over` are taken. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, LAST_FIRST=True)
-    works = chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0))
+    works = chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)) & ~is_marked(saved, chunk)
     if left_over is not None:
         works &= tl.load(left_over + chunk.index, works, 0) != 0
     if works:

@@ -3,7 +3,7 @@
     1 to 5. each chunk's `Block`, and the attention among its own tokens                      leaves.py
     7.      P = right.P left.P; keys cross the blocks on their way to the queries              tree.py
     6 to 8. o = merge(o, softmax(right.q left.k^T + gates) left.v), and the queries cross     attention.py
-    2 to 8. again with more digits, for the heads whose scores are large                       fine/
+    2 to 8. with more digits, for the heads whose scores are large                             fine/
 
 Why a tree, and not a chain of chunks: no loop over keys holds a `P`, and a vector is rounded once for each level, not
 for each chunk. The price is bytes: the keys are written out once for each level at which they take part.
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fla_edu.ops.path.attention import attend
 from fla_edu.ops.path.call import PathCall
-from fla_edu.ops.path.fine.attention import attend_again
+from fla_edu.ops.path.fine.attention import attend_finely
 from fla_edu.ops.path.leaves import prepare
 from fla_edu.ops.path.measuring import measure
 from fla_edu.ops.path.records import Inputs, Options, Saved
@@ -39,7 +39,8 @@ def forward(x: Inputs, options: Options, mode: Mode) -> Results:
         if sweep:
             carry(call, saved, sweep, into=carried)  # step 7, for the keys
         attend(call, views.v, saved, carried, options.scale, sweep, keep=mode.training, into=o)  # steps 6 to 8
-    attend_again(call, views, saved, carried, options.scale, into=o)
+    del carried
+    attend_finely(call, views, saved, options.scale, into=o)
     cache = key_cache(call, saved, like=x.k) if options.want_cache else None
     return Results(o=o, final=cache, saved=saved)
 

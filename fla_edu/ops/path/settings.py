@@ -33,6 +33,7 @@ class FineTiles(NamedTuple):
 
     leaves: PathTiles
     scores: PathTiles
+    tree: PathTiles
     carry: PathTiles
     attention: PathTiles
     gradients: PathTiles
@@ -56,7 +57,7 @@ class Settings(NamedTuple):
 
 # The levels of a sweep: an even number. Each takes room for a tensor like `k`, and for two in the backward.
 DEPTH = 6
-FEW_PROGRAMS = 6  # for each multiprocessor: whole waves, whether one, two or three fit at a time
+FEW_PROGRAMS = 12  # for each multiprocessor: whole waves, whether one to four fit. More cost time when idle
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
 DECODE = PathTiles(warps=4, stages=1, columns=64)
 DECODE_PROGRAMS = 8  # for each multiprocessor, if the sequences are long enough to have that many parts
@@ -78,25 +79,26 @@ def choose(card: Card, dtype: torch.dtype, BK: int, BV: int) -> Settings:
         return Settings(
             chunk=chunk, slice=32, product=leaf, prepare=leaf, tree=leaf, carry=leaf, attention=loop, queries=loop,
             keys=loop, inside=leaf, gradients=leaf,
-            fine=FineTiles(leaves=leaf, scores=leaf, carry=leaf, attention=loop, gradients=loop),
+            fine=FineTiles(leaves=leaf, scores=leaf, tree=leaf, carry=leaf, attention=loop, gradients=loop),
         )
-    four, eight, deep = PathTiles(warps=4), PathTiles(warps=8), PathTiles(warps=4, stages=3)
+    four, eight = PathTiles(warps=4), PathTiles(warps=8)
     if wide:
         loop = PathTiles(warps=4, stages=2, columns=64)
         pair = PathTiles(warps=8, rows=128)  # shared memory has room for only one program of the backward
         return Settings(
             chunk=64, slice=128, product=four, prepare=four, tree=eight, carry=four, attention=loop, queries=loop,
             keys=loop, inside=four, gradients=eight,
-            # Eight warps halve the leaves' time at heads of 128. But for keys of 64, Triton 3.9 then makes a race.
-            fine=FineTiles(leaves=four, scores=four, carry=four, attention=deep, gradients=four),
+            # With no prefetching, two programs fit. With eight warps, Triton 3.9 has made a race in the leaves.
+            fine=FineTiles(leaves=four, scores=four, tree=four, carry=four, attention=four, gradients=four),
             hopper=HopperTiles(leaves=four, attention=four, queries=pair, keys=pair, gradients=None),
         )
     # With 168 registers, three programs fit on a multiprocessor. That beats fewer programs of 128 rows by a tenth.
     third, loop = PathTiles(warps=4, registers=168), PathTiles(warps=4, stages=3, columns=64, registers=168)
+    two_stages, deep = PathTiles(warps=4, stages=2), PathTiles(warps=4, stages=3)
     return Settings(
         chunk=64, slice=64, product=third, prepare=third, tree=four, carry=four, attention=loop, queries=loop,
         keys=loop, inside=third, gradients=four,
-        fine=FineTiles(leaves=four, scores=four, carry=deep, attention=deep, gradients=deep),
+        fine=FineTiles(leaves=four, scores=four, tree=four, carry=four, attention=two_stages, gradients=deep),
         hopper=HopperTiles(
             leaves=third, attention=PathTiles(warps=4, registers=128), queries=third, keys=third, gradients=four
         ),

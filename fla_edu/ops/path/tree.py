@@ -26,6 +26,7 @@ from fla_edu.ops.path.chunks import (
     shared_tile,
     tile,
 )
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.leaves import store_product
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
@@ -148,7 +149,7 @@ def path_carry_kernel(
     The grid is (head, chunk), and a program owns one. Lesson 10.
     """
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan)
-    if chunk.exists & (chunk.chunks > 1 << bottom):
+    if chunk.exists & (chunk.chunks > 1 << bottom) & ~is_marked(saved, chunk):
         carry_through(saved, carried, chunk, bottom, top, True, plan)
         if carried.queries is not None:
             carry_through(saved, carried, chunk, bottom, top, False, plan)

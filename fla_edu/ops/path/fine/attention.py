@@ -1,4 +1,4 @@
-"""Steps 4 and 6 to 8 of `naive.py` with fine scores. The results replace those of the other kernels."""
+"""Steps 4 and 6 to 8 of `naive.py` with fine scores. These are for the heads that `path/attention.py` leaves out."""
 
 import triton
 import triton.language as tl
@@ -7,25 +7,24 @@ from torch import Tensor
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_at, chunk_row, chunk_tile, load_chunk, store_chunk
-from fla_edu.ops.path.fine.carry import at_the_leaf, carry_with_rests, load_carried, scores_across, walk
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
-from fla_edu.ops.path.fine.leaves import Rests, find_rests, fine_scores_inside
-from fla_edu.ops.path.fine.parts import apart
+from fla_edu.ops.path.fine.leaves import find_rests, fine_scores_inside
+from fla_edu.ops.path.fine.tree import carry_with_rests, join_rests, load_carried, scores_across
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
-from fla_edu.ops.path.tree import Carried
+from fla_edu.ops.path.tree import Carried, empty_carried
 from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
 
 @triton.jit
 def weights_below(scores: tl.tensor, highest: tl.tensor, lift: tl.tensor) -> tl.tensor:
     """Times `2^lift`, which is added last: a large `highest` has no digits for it."""
-    return tl.exp2((scores - highest[:, None]) + lift)
+    return tl.exp2((scores - highest) + lift)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def path_fine_attention_kernel(
-    v_in: View, out: View, saved: Saved, rests: Rests, carried: Carried, inside: tl.tensor, scale: tl.tensor,
+    v_in: View, out: View, saved: Saved, carried: Carried, inside: tl.tensor, scale: tl.tensor,
     bottom: tl.tensor, top: tl.tensor, room: tl.tensor, turns: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor,
     N: tl.tensor, segments: tl.tensor, H: tl.tensor, plan: PathPlan,
 ) -> None:
@@ -33,7 +32,6 @@ def path_fine_attention_kernel(
 
     The programs take turns in the grid (head, chunk). Lesson 10.
     """
-    DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     for turn in tl.range(tl.program_id(0), to_visit(saved, turns), tl.num_programs(0), disable_licm=True):
         chunk = chunk_at(turns - 1 - turn, turns, cu_seqlens, T, N, segments, H, plan)
         if is_marked(saved, chunk) & ((bottom == 0) | (chunk.number >> bottom > 0)):
@@ -43,7 +41,7 @@ def path_fine_attention_kernel(
             if bottom == 0:
                 own_scores = tl.load(chunk_tile(inside, chunk, plan.CHUNK, plan))
                 highest = tl.max(own_scores, 1)
-                own_weights = weights_below(own_scores, highest, LIFT).to(v_in.data.dtype.element_ty)
+                own_weights = weights_below(own_scores, highest[:, None], LIFT).to(v_in.data.dtype.element_ty)
                 weight = tl.sum(own_weights.to(tl.float32), 1)
                 o = matmul(own_weights, load_chunk(v_in, chunk, plan.V, plan.BV, plan))
             else:
@@ -51,16 +49,10 @@ def path_fine_attention_kernel(
                 weight = tl.exp2(tl.load(chunk_row(saved.lse_rest, chunk, plan))) * (1 / LOWER)
                 o = tl.load(chunk_tile(saved.o, chunk, plan.BV, plan)) * weight[:, None]
 
-            queries, from_start = at_the_leaf(saved, rests, chunk, False, plan)
-            walked = 0 * bottom
             for level in tl.range(bottom, top, disable_licm=True):
                 m = meeting(chunk, level, True, plan)
                 if m.works:
-                    # 7. The queries cross the leaves between them and the left block.
-                    queries, from_start, walked = walk(
-                        queries, from_start, walked, saved, rests, chunk, level, False, plan
-                    )
-                    q = apart(queries, DTYPE)
+                    q, from_start = load_carried(carried, chunk, level, room, 0, False, plan)
 
                     # 6, 8. This level's scores, a chunk at a time, under an online softmax.
                     for first in tl.range(m.distance, m.distance + m.tokens, plan.CHUNK, num_stages=plan.STAGES):
@@ -69,7 +61,8 @@ def path_fine_attention_kernel(
                         scores = scores_across(q, k, from_start, to_end, unit)
                         beyond = tl.maximum(beyond, tl.max(scores, 1))
                         higher = tl.maximum(highest, beyond)
-                        weights, shrink = weights_below(scores, higher, LIFT).to(v.dtype), tl.exp2(highest - higher)
+                        weights = weights_below(scores, higher[:, None], LIFT).to(v.dtype)
+                        shrink = tl.exp2(highest - higher)
                         weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)
                         o = matmul(weights, v, shrink[:, None] * o)
                         highest = higher
@@ -83,13 +76,15 @@ def path_fine_attention_kernel(
             tl.store(chunk_row(saved.beyond, chunk, plan), beyond)
 
 
-def attend_again(call: PathCall, x: InputViews, saved: Saved, carried: Carried, scale: float, *, into: Tensor) -> None:
-    """For the marked heads, rewrites the softmax in `saved`, and the output."""
+def attend_finely(call: PathCall, x: InputViews, saved: Saved, scale: float, *, into: Tensor) -> None:
+    """For the marked heads, makes the softmax in `saved` anew, and writes the output."""
     rests, inside = find_rests(call, x, saved, scale), fine_scores_inside(call, x, saved, scale)
+    join_rests(call, saved, rests)
+    carried = empty_carried(call, with_queries=True)
     for half in call.halves(range(call.levels)) or [range(0)]:
         if half:
             carry_with_rests(call, saved, rests, half, into=carried)
         call.launch_few(
-            path_fine_attention_kernel, call.settings.fine.attention, x.v, call.view(into), saved, rests, carried,
-            inside, scale, half.start, half.stop, call.room,
+            path_fine_attention_kernel, call.settings.fine.attention, x.v, call.view(into), saved, carried, inside,
+            scale, half.start, half.stop, call.room,
         )

@@ -10,8 +10,8 @@ from fla_edu.ops.path.attention_backward import cross_back, load_scaled, store_s
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, chunk_at, chunk_row, chunk_tile, load_chunk, outside
 from fla_edu.ops.path.fine.attention import weights_below
-from fla_edu.ops.path.fine.carry import load_carried, scores_across
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
+from fla_edu.ops.path.fine.tree import load_carried, scores_across, scores_across_transposed
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.tree import Carried, carried_row
@@ -28,22 +28,23 @@ class OfRows(NamedTuple):
 
 
 @triton.jit
-def of_rows(saved: Saved, whole: WholeRows, rows: tl.tensor) -> OfRows:
-    highest, rest = tl.load(saved.lse + rows), tl.load(saved.lse_rest + rows)
-    return OfRows(highest=highest, rest=rest, mean=tl.load(whole.means + rows))
+def of_rows(saved: Saved, whole: WholeRows, rows: tl.tensor, AXIS: tl.constexpr) -> OfRows:
+    """With an `AXIS` of length 1 for the keys."""
+    return OfRows(
+        highest=tl.expand_dims(tl.load(saved.lse + rows), AXIS),
+        rest=tl.expand_dims(tl.load(saved.lse_rest + rows), AXIS),
+        mean=tl.expand_dims(tl.load(whole.means + rows), AXIS),
+    )
 
 
 @triton.jit
-def through_the_softmax(
-    scores: tl.tensor, do: tl.tensor, v: tl.tensor, of: OfRows, per_unit: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def through_the_softmax(scores: tl.tensor, dweights: tl.tensor, of: OfRows) -> tuple[tl.tensor, tl.tensor]:
     """The weights and `ds`.
 
-    If one key has a whole row's weight, its `ds` is rounding error alone, which large keys magnify.
+    If one key has a query's whole weight, its `ds` is rounding error alone, which large keys magnify.
     """
-    weights = weights_below(scores, of.highest, (LIFT - of.rest)[:, None])
-    ds = weights * (per_unit * matmul(do, tl.trans(v)) - of.mean[:, None])
-    return weights, tl.where((scores == of.highest[:, None]) & (of.rest == 0)[:, None], 0.0, ds)
+    weights = weights_below(scores, of.highest, LIFT - of.rest)
+    return weights, tl.where((scores == of.highest) & (of.rest == 0), 0.0, weights * (dweights - of.mean))
 
 
 @triton.jit
@@ -52,7 +53,7 @@ def one_side(
     scale: tl.tensor, chunk: PathChunk, bottom: tl.tensor, top: tl.tensor, room: tl.tensor, KEYS: tl.constexpr,
     plan: PathPlan,
 ) -> None:
-    """Takes a chunk's keys and values, or its queries, down. Either way a tile of scores has a row for each query."""
+    """Takes a chunk's keys and values, or its queries, down. Those have the rows of a tile of scores."""
     unit, per_unit = units_of(saved, chunk, scale, plan).score, 1 / tl.load(whole.units + chunk.stream)
     t, columns = tl.arange(0, plan.CHUNK), tl.arange(0, plan.BV)
     own, begun = chunk.index * plan.CHUNK, outside(chunk, 1 << top)[KEYS]  # by higher levels
@@ -64,7 +65,7 @@ def one_side(
     if KEYS:
         dv = tl.load(chunk_tile(sums.dv, chunk, plan.BV, plan), begun, 0.0)
     else:
-        of_queries = of_rows(saved, whole, own + t)
+        of_queries = of_rows(saved, whole, own + t, 1)
     for down in tl.range(top - bottom, disable_licm=True):
         level = top - 1 - down
         m = meeting(chunk, level, not KEYS, plan)
@@ -81,16 +82,15 @@ def one_side(
                 tokens = Rows(start=chunk.start + first, t=t, size=chunk.tokens - first)
                 met = load_rows(others, tokens, columns, plan.V)
                 if KEYS:
-                    scores, rows = scores_across(y, x, their_gates, gates, unit), own + first + t
-                    weights, ds = through_the_softmax(scores, met, given, of_rows(saved, whole, rows), per_unit)
-                    dv = matmul(tl.trans(weights.to(met.dtype)), met, dv)
-                    dx = matmul(tl.trans(ds.to(y.high.dtype)), y.high, dx)
-                    dgates += tl.sum(ds, 0)
+                    scores = scores_across_transposed(y, x, their_gates, gates, unit)
+                    of_queries = of_rows(saved, whole, own + first + t, 0)
                 else:
                     scores = scores_across(x, y, gates, their_gates, unit)
-                    weights, ds = through_the_softmax(scores, given, met, of_queries, per_unit)
-                    dx = matmul(ds, y.high, dx)
-                    dgates += tl.sum(ds, 1)
+                weights, ds = through_the_softmax(scores, per_unit * matmul(given, tl.trans(met)), of_queries)
+                if KEYS:
+                    dv = matmul(weights, met, dv)
+                dx = matmul(ds, y.high, dx)
+                dgates += tl.sum(ds, 1)
     tl.debug_barrier()  # every warp has read what is overwritten next
     store_scaled(for_dx, own, dx, plan)
     tl.store(for_dgates, dgates)

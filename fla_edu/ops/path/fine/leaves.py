@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_edu.ops.common.tiles import Buffer, View, load_tokens
+from fla_edu.ops.common.tiles import Buffer, View, head_of, load_rows, load_tokens
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
     PathChunk,
@@ -15,25 +15,27 @@ from fla_edu.ops.path.chunks import (
     chunk_row,
     chunk_tile,
     load_chunk,
-    matrix,
     rows_of,
     shared_tile,
 )
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
-from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, product, rest_of, together, transposed
+from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, product, rest_of, transposed
 from fla_edu.ops.path.leaves import without_floor
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.units import in_unit, load_factors, matmul, units_of
 
+CHANNELS = tl.constexpr(64)  # of the rests, at a time: all 128 would spill, and take three times as long
+
 
 class Rests(NamedTuple):
-    """What the leaves in `Saved` lack. The backward finds it again, so that no call keeps room for it."""
+    """What `Saved` lacks. The backward finds it again, so that no call keeps room for it."""
 
     queries: Buffer  # [index, CHUNK, BK]
     keys: Buffer  # [shared, CHUNK, BK]
-    products: Buffer  # [shared, BK, BK]: of the leaves alone
+    products: Buffer  # [2 * shared, BK, BK]
     from_start: Buffer  # [index, CHUNK]: whole, and with no floor
     to_end: Buffer
+    totals: Buffer  # [2 * index], likewise
 
 
 class System(NamedTuple):
@@ -43,6 +45,8 @@ class System(NamedTuple):
     scaled: Parts
     A: Parts
     X: tl.tensor
+    w_unit: tl.tensor
+    beta: tl.tensor
 
 
 @triton.jit
@@ -50,10 +54,11 @@ def system_of(w_in: View, betas: View, saved: Saved, chunk: PathChunk, plan: Pat
     DTYPE: tl.constexpr = saved.keys.dtype.element_ty
     t = tl.arange(0, plan.CHUNK)
     w, factors = load_factors(w_in, betas, chunk, DTYPE, plan)
-    w, scaled = apart(w, DTYPE), apart((factors.share * factors.beta)[:, None] * w, DTYPE)
+    beta = factors.share * factors.beta
+    w, scaled = apart(w, DTYPE), apart(beta[:, None] * w, DTYPE)
     A = tl.where(t[:, None] > t[None, :], product(scaled, transposed(w)), 0.0)
     X = tl.load(shared_tile(saved.inverses, chunk, plan.CHUNK, plan))
-    return System(w=w, scaled=scaled, A=apart(A, DTYPE), X=X)
+    return System(w=w, scaled=scaled, A=apart(A, DTYPE), X=X, w_unit=factors.unit, beta=beta)
 
 
 @triton.jit
@@ -87,6 +92,22 @@ def load_input(x: View, unit: tl.tensor, chunk: PathChunk, DTYPE: tl.constexpr, 
 
 
 @triton.jit
+def load_channels(x: View, unit: tl.tensor, chunk: PathChunk, some: tl.tensor, plan: PathPlan) -> tl.tensor:
+    rows = load_rows(head_of(x, chunk.batch, chunk.head), rows_of(chunk, plan), some, plan.K)
+    return in_unit(rows, unit, tl.float32)
+
+
+@triton.jit
+def store_rest(
+    highs: tl.tensor, rests: tl.tensor, index: tl.tensor, rows: tl.tensor, some: tl.tensor, x: tl.tensor,
+    owns: tl.tensor, plan: PathPlan,
+) -> None:
+    """What `some` channels of the tile at `index` lack of `x`."""
+    start, within = index * (rows.shape[0] * plan.BK), rows[:, None] * plan.BK + some[None, :]
+    tl.store(rests + start + within, rest_of(x, tl.load(highs + start + within)), owns)
+
+
+@triton.jit
 def load_gates(g: View, chunk: PathChunk, scale: tl.tensor, plan: PathPlan) -> tuple[tl.tensor, tl.tensor]:
     """The gates, and a tile whose column `j` has those after token `j`."""
     t = tl.arange(0, plan.CHUNK)
@@ -114,38 +135,39 @@ def path_fine_leaves_kernel(
             gates, later = load_gates(g, chunk, scale, plan)
             tl.store(chunk_row(rests.from_start, chunk, plan), tl.cumsum(gates, 0))
             tl.store(chunk_row(rests.to_end, chunk, plan), tl.sum(later, 0))
+            tl.store(rests.totals + 2 * chunk.index, tl.sum(gates, 0))
             if DTYPE != tl.float32:
-                units, first = units_of(saved, chunk, scale, plan), chunk.head % plan.GROUP == 0
+                units, owns = units_of(saved, chunk, scale, plan), chunk.head % plan.GROUP == 0
                 system = system_of(w_in, betas, saved, chunk, plan)
+                U = taken(system, load_input(k_in, units.k, chunk, DTYPE, plan))
+                E = noticed(system, load_input(q_in, units.q, chunk, DTYPE, plan))
+                t, c = tl.arange(0, plan.CHUNK), tl.arange(0, plan.BK)
+                for first in tl.range(0, plan.BK, CHANNELS, disable_licm=True):
+                    some = first + tl.arange(0, CHANNELS)
 
-                # 2, 5. The keys at the end.
-                k = load_input(k_in, units.k, chunk, DTYPE, plan)
-                keys = together(k) - product(transposed(taken(system, k)), system.w)
-                high = tl.load(shared_tile(saved.keys, chunk, plan.BK, plan))
-                tl.store(shared_tile(rests.keys, chunk, plan.BK, plan), rest_of(keys, high), first)
+                    # 5. The keys at the end.
+                    w = load_channels(w_in, system.w_unit[:, None], chunk, some, plan)
+                    keys = load_channels(k_in, units.k, chunk, some, plan) - product(transposed(U), apart(w, DTYPE))
+                    store_rest(saved.keys, rests.keys, chunk.shared, t, some, keys, owns, plan)
 
-                # 2, 3, 5. The queries at the start.
-                Y, q = solve(system, together(system.scaled)), load_input(q_in, units.q, chunk, DTYPE, plan)
-                queries = together(q) - product(noticed(system, q), Y)
-                high = tl.load(chunk_tile(saved.queries, chunk, plan.BK, plan))
-                tl.store(chunk_tile(rests.queries, chunk, plan.BK, plan), rest_of(queries, high))
-
-                # 5. The product.
-                c = tl.arange(0, plan.BK)
-                P = tl.where(c[:, None] == c[None, :], 1.0, 0.0) - product(transposed(system.w), Y)
-                high = tl.load(matrix(saved.products, 2 * chunk.shared, plan))
-                tl.store(matrix(rests.products, chunk.shared, plan), rest_of(P, high), first)
+                    # 2, 5. The queries at the start, and the product.
+                    Y = solve(system, system.beta[:, None] * w)
+                    queries = load_channels(q_in, units.q, chunk, some, plan) - product(E, Y)
+                    store_rest(saved.queries, rests.queries, chunk.index, t, some, queries, True, plan)
+                    P = tl.where(c[:, None] == some[None, :], 1.0, 0.0) - product(transposed(system.w), Y)
+                    store_rest(saved.products, rests.products, 2 * chunk.shared, c, some, P, owns, plan)
 
 
 def find_rests(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Rests:
-    """In float32 nothing is lacking, and the first three are never used."""
+    """Fills in the leaves'. In float32 nothing is lacking, and the first three are never used."""
     whole, dtype = call.working_dtype == torch.float32, call.working_dtype
     rests = Rests(
         queries=saved.queries if whole else call.per_row(call.BK, dtype),
         keys=saved.keys if whole else call.per_row(call.BK, dtype, shared=True),
-        products=saved.products if whole else call.per_chunk(call.BK * call.BK, dtype, shared=True),
+        products=saved.products if whole else call.per_chunk(2 * call.BK * call.BK, dtype, shared=True),
         from_start=call.per_row(1),
         to_end=call.per_row(1),
+        totals=call.per_chunk(2),
     )
     call.launch_few(path_fine_leaves_kernel, call.settings.fine.leaves, x.q, x.k, x.w, x.beta, x.g, saved, rests, scale)
     return rests

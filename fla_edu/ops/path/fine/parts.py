@@ -27,11 +27,8 @@ def apart(x: tl.tensor, DTYPE: tl.constexpr) -> Parts:
 
 
 @triton.jit
-def together(x: Parts) -> tl.tensor:
-    if x.high.dtype == tl.float32:
-        return x.high
-    else:
-        return x.high.to(tl.float32) + x.rest.to(tl.float32) * (1 / RAISE)
+def load_parts(high: tl.tensor, rest: tl.tensor) -> Parts:
+    return Parts(high=tl.load(high), rest=tl.load(rest))
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 A running maximum only keeps the weights within range, and bfloat16 has the range of float32. So the `lse` of the keys
 met so far serves for a whole sweep. It is never too high, as the final one is higher. If it proves so low that a sum
-overflows, which takes a score about 80 above it, the program stores nothing, and leaves its rows to the other kernel.
+overflows, which takes huge values too, the program stores nothing, and leaves its rows to the other kernel.
 """
 
 import torch
@@ -23,6 +23,7 @@ from fla_edu.ops.engine.hopper.machine import (
 )
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import own_chunk
+from fla_edu.ops.path.fine.choice import is_marked
 from fla_edu.ops.path.hopper.rows import (
     Part,
     by_row,
@@ -62,7 +63,7 @@ def path_hopper_attention_kernel(
     OUTPUT: gl.constexpr = result(plan.BV, gl.num_warps())
     SUMS: gl.constexpr = result(16, gl.num_warps())
     chunk = own_chunk(cu_seqlens, T, N, segments, H, plan, True)
-    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)):
+    if chunk.exists & ((bottom == 0) | (chunk.number >> bottom > 0)) & ~is_marked(saved, chunk):
         real, own = in_buffers(chunk, plan), chunk.index * CHUNK
         last = chunk.number + real.end // CHUNK - 1
         nearest = (last >> bottom << bottom) - 1
