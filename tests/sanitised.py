@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from support import draw, everything, packing, running_on, segments_of, with_stronger_gates
 
-from fla_edu.contract import compare, prefill
+from fla_edu.contract import compare, inputs, prefill
 from fla_edu.contract.catalogue import OPERATORS
 from fla_edu.contract.inputs import Shape
 
@@ -53,6 +53,8 @@ def run(name):
         x, options = draw(op, PACKED), packing(op, PACKED)
         everything(op, x, "triton", **options)
         if op.reflects:
+            everything(op, inputs.with_sharp_scores(draw(op, RAGGED)), "triton")
+            everything(op, inputs.with_sharp_scores(x), "triton", **options)
             prefill.then_steps(draw(op, RAGGED), 3, "triton")
 
 
