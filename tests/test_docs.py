@@ -98,3 +98,8 @@ def test_headline_decoding_and_training():
     rate, size = (stored.best("gated_delta_model", "step", "compiled", key) for key in ("tokens_per_s", "parameters"))
     assert f"at least {int(10 * speed_up) / 10}x as fast" in text and f"at least {int(100 * share)}% of" in text
     assert f"{size / 1e6:.0f} million parameters trains on {round(rate, -3):,.0f} tokens" in text
+
+
+def test_headline_figure_for_large_scores():
+    ours, peer, *_ = times_and_memory("path", "sharp")
+    assert f"takes {ours:.2f} ms, and is {peer / ours:.1f}x as fast" in (ROOT / "README.md").read_text()
