@@ -93,6 +93,14 @@ def test_long_sequences_repeat_and_are_right(dtype, K):
     check(PATH, x, "triton")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("K", [64, 128])
+def test_sharp_scores_after_thousands_of_reflections(dtype, K):
+    x = inputs.with_full_reflections(draw(PATH, Shape(1, 8192, 2, K, K), dtype))
+    check(PATH, spread(x, 256), "triton")
+
+
 def test_vectors_that_point_the_same_way():
     """Their rounding errors add up. The rows are too short to be marked for their lengths."""
     x = draw(PATH, ONE._replace(T=200, K=128))
