@@ -222,6 +222,14 @@ def test_thousands_of_reflections(dtype, K):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_thousands_of_values_with_a_mean(dtype):
+    """Nothing is forgotten, so the least bias in `o` outweighs the differences that make `dg`."""
+    x = inputs.with_full_reflections(draw(PATH, Shape(1, 8192, 2, 64, 64), dtype))
+    check(PATH, x | {"v": x["v"] + 8}, "triton")
+
+
+@pytest.mark.gpu
 def test_memory_is_linear():
     peaks = []
     for T in 8192, 65536:

@@ -19,6 +19,15 @@ from fla_edu.ops.path.tree import Carried, carried_row
 from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
 
 
+@triton.jit
+def add_tile(o: tl.tensor, shrink: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
+    """`shrink * o + weights @ v`, with the sum outside the tensor cores, which round it towards 0.
+
+    That would shorten `o` a little for each tile. If the values have a mean, the backward would find the loss in `dg`.
+    """
+    return tl.fma(shrink[:, None], o, matmul(weights, v))
+
+
 @triton.jit(do_not_specialize=VARYING)
 def path_attention_kernel(
     v_in: View, out: View, saved: Saved, carried: Carried, left_over: tl.tensor, scale: tl.tensor, bottom: tl.tensor,
@@ -62,7 +71,7 @@ def path_attention_kernel(
                     weights = tl.exp2(scores + (from_start - higher + LIFT)[:, None]).to(v.dtype)
                     shrink = tl.exp2(highest - higher)
                     weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)  # as rounded: `o` is a true mean
-                    o = matmul(weights, v, shrink[:, None] * o)
+                    o = add_tile(o, shrink, weights, v)
                     highest = higher
 
                 # 7. The queries cross the block, if more keys lie beyond it.

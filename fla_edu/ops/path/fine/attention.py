@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
+from fla_edu.ops.path.attention import add_tile
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_at, chunk_row, chunk_tile, load_chunk, store_chunk
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
@@ -64,7 +65,7 @@ def path_fine_attention_kernel(
                         weights = weights_below(scores, higher[:, None], LIFT).to(v.dtype)
                         shrink = tl.exp2(highest - higher)
                         weight = shrink * weight + tl.sum(weights.to(tl.float32), 1)
-                        o = matmul(weights, v, shrink[:, None] * o)
+                        o = add_tile(o, shrink, weights, v)
                         highest = higher
 
             o *= (1 / weight)[:, None]
