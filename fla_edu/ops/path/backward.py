@@ -15,8 +15,8 @@ from fla_edu.ops.common.tiles import View
 from fla_edu.ops.path.attention_backward import attend_backward
 from fla_edu.ops.path.call import InputViews, PathCall
 from fla_edu.ops.path.fine.attention_backward import attend_fine_backward
-from fla_edu.ops.path.fine.leaves import find_rests, fine_scores_inside
-from fla_edu.ops.path.fine.tree import carry_with_rests, join_rests
+from fla_edu.ops.path.fine.leaves import fine_scores_inside
+from fla_edu.ops.path.fine.tree import carry_with_rests, find_rests
 from fla_edu.ops.path.leaves_backward import gradients, inside
 from fla_edu.ops.path.measuring import whole_rows
 from fla_edu.ops.path.records import Inputs, Options, Saved, WholeRows
@@ -31,7 +31,6 @@ def descend(call: PathCall, x: InputViews, do: View, saved: Saved, whole: WholeR
     """From the root to the leaves, whose gradients it returns."""
     carried, crossed, sums = empty_carried(call, with_queries=True), empty_crossed(call), empty_sums(call)
     rests = find_rests(call, x, saved, scale)
-    join_rests(call, saved, rests)
     for sweep in reversed(call.sweeps):
         carry(call, saved, sweep, into=carried)  # step 7 again
         attend_backward(call, x.v, do, saved, carried, whole, scale, sweep, into=sums, crossed=crossed)  # steps 9, 10

@@ -57,7 +57,7 @@ class Settings(NamedTuple):
 
 # The levels of a sweep: an even number. Each takes room for a tensor like `k`, and for two in the backward.
 DEPTH = 6
-FEW_PROGRAMS = 12  # for each multiprocessor: whole waves, whether one to four fit. More cost time when idle
+FEW_PROGRAMS = 12  # for each multiprocessor: whole waves, whether one to four fit at a time
 STREAMING = PathTiles(warps=4)  # for the kernels that multiply no tiles
 DECODE = PathTiles(warps=4, stages=1, columns=64)
 DECODE_PROGRAMS = 8  # for each multiprocessor, if the sequences are long enough to have that many parts

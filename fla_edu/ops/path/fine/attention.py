@@ -9,12 +9,32 @@ from fla_edu.ops.path.attention import add_tile
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import chunk_at, chunk_row, chunk_tile, load_chunk, store_chunk
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
-from fla_edu.ops.path.fine.leaves import find_rests, fine_scores_inside
-from fla_edu.ops.path.fine.tree import carry_with_rests, join_rests, load_carried, scores_across
+from fla_edu.ops.path.fine.leaves import fine_scores_inside
+from fla_edu.ops.path.fine.parts import RAISE, Parts, product, transposed
+from fla_edu.ops.path.fine.tree import carry_with_rests, find_rests, load_carried
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.tree import Carried, empty_carried
 from fla_edu.ops.path.units import LIFT, LOWER, matmul, units_of
+
+
+@triton.jit
+def scores_across(q: Parts, k: Parts, from_start: tl.tensor, to_end: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Step 6. Every kernel must get the same bits: in a score of 10^7, the last one doubles a weight."""
+    return tl.fma(product(q, transposed(k)), unit, from_start[:, None] + to_end[None, :])
+
+
+@triton.jit
+def scores_across_transposed(
+    q: Parts, k: Parts, from_start: tl.tensor, to_end: tl.tensor, unit: tl.tensor
+) -> tl.tensor:
+    """The same bits, with a row for each key. `tl.dot` adds the three products of float32 tiles in its own order."""
+    if q.high.dtype == tl.float32:
+        return tl.trans(scores_across(q, k, from_start, to_end, unit))
+    else:
+        qT = transposed(q)
+        small = matmul(k.high, qT.rest, matmul(k.rest, qT.high)) * (1 / RAISE)
+        return tl.fma(matmul(k.high, qT.high, small), unit, from_start[None, :] + to_end[:, None])
 
 
 @triton.jit
@@ -80,7 +100,6 @@ def path_fine_attention_kernel(
 def attend_finely(call: PathCall, x: InputViews, saved: Saved, scale: float, *, into: Tensor) -> None:
     """For the marked heads, makes the softmax in `saved` anew, and writes the output."""
     rests, inside = find_rests(call, x, saved, scale), fine_scores_inside(call, x, saved, scale)
-    join_rests(call, saved, rests)
     carried = empty_carried(call, with_queries=True)
     for half in call.halves(range(call.levels)) or [range(0)]:
         if half:

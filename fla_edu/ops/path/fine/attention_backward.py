@@ -9,9 +9,9 @@ from fla_edu.ops.common.tiles import Rows, View, head_of, load_rows
 from fla_edu.ops.path.attention_backward import cross_back, load_scaled, store_scaled
 from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
 from fla_edu.ops.path.chunks import PathChunk, chunk_at, chunk_row, chunk_tile, load_chunk, outside
-from fla_edu.ops.path.fine.attention import weights_below
+from fla_edu.ops.path.fine.attention import scores_across, scores_across_transposed, weights_below
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
-from fla_edu.ops.path.fine.tree import load_carried, scores_across, scores_across_transposed
+from fla_edu.ops.path.fine.tree import load_carried
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved, WholeRows
 from fla_edu.ops.path.tree import Carried, carried_row

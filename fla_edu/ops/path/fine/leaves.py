@@ -9,15 +9,7 @@ from torch import Tensor
 
 from fla_edu.ops.common.tiles import Buffer, View, head_of, load_rows, load_tokens
 from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
-from fla_edu.ops.path.chunks import (
-    PathChunk,
-    chunk_at,
-    chunk_row,
-    chunk_tile,
-    load_chunk,
-    rows_of,
-    shared_tile,
-)
+from fla_edu.ops.path.chunks import PathChunk, chunk_at, chunk_row, chunk_tile, rows_of, shared_tile
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
 from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, product, rest_of, transposed
 from fla_edu.ops.path.leaves import without_floor
@@ -87,14 +79,14 @@ def noticed(system: System, q: Parts) -> Parts:
 
 
 @triton.jit
-def load_input(x: View, unit: tl.tensor, chunk: PathChunk, DTYPE: tl.constexpr, plan: PathPlan) -> Parts:
-    return apart(in_unit(load_chunk(x, chunk, plan.K, plan.BK, plan), unit, tl.float32), DTYPE)
-
-
-@triton.jit
 def load_channels(x: View, unit: tl.tensor, chunk: PathChunk, some: tl.tensor, plan: PathPlan) -> tl.tensor:
     rows = load_rows(head_of(x, chunk.batch, chunk.head), rows_of(chunk, plan), some, plan.K)
     return in_unit(rows, unit, tl.float32)
+
+
+@triton.jit
+def load_input(x: View, unit: tl.tensor, chunk: PathChunk, DTYPE: tl.constexpr, plan: PathPlan) -> Parts:
+    return apart(load_channels(x, unit, chunk, tl.arange(0, plan.BK), plan), DTYPE)
 
 
 @triton.jit
@@ -158,8 +150,8 @@ def path_fine_leaves_kernel(
                     store_rest(saved.products, rests.products, 2 * chunk.shared, c, some, P, owns, plan)
 
 
-def find_rests(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Rests:
-    """Fills in the leaves'. In float32 nothing is lacking, and the first three are never used."""
+def rests_of_leaves(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Rests:
+    """With room for the other blocks'. In float32 nothing is lacking, and the first three are never used."""
     whole, dtype = call.working_dtype == torch.float32, call.working_dtype
     rests = Rests(
         queries=saved.queries if whole else call.per_row(call.BK, dtype),

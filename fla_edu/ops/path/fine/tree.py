@@ -6,7 +6,7 @@ The vectors take half a sweep at a time, so that their rests can lie where `Carr
 import triton
 import triton.language as tl
 
-from fla_edu.ops.path.call import VARYING, PathCall, PathPlan
+from fla_edu.ops.path.call import VARYING, InputViews, PathCall, PathPlan
 from fla_edu.ops.path.chunks import (
     PathChunk,
     chunk_at,
@@ -20,12 +20,11 @@ from fla_edu.ops.path.chunks import (
     tile,
 )
 from fla_edu.ops.path.fine.choice import is_marked, to_visit
-from fla_edu.ops.path.fine.leaves import Rests
-from fla_edu.ops.path.fine.parts import RAISE, Parts, apart, load_parts, product, rest_of, transposed
+from fla_edu.ops.path.fine.leaves import Rests, rests_of_leaves
+from fla_edu.ops.path.fine.parts import Parts, apart, load_parts, product, rest_of, transposed
 from fla_edu.ops.path.meeting import meeting
 from fla_edu.ops.path.records import Saved
 from fla_edu.ops.path.tree import Carried, carried_row
-from fla_edu.ops.path.units import matmul
 
 
 @triton.jit
@@ -75,10 +74,12 @@ def path_fine_join_kernel(
                 tl.debug_barrier()  # the next level reads what other warps have stored
 
 
-def join_rests(call: PathCall, saved: Saved, rests: Rests) -> None:
-    """From the leaves' rests, fills in those of the blocks above them."""
+def find_rests(call: PathCall, x: InputViews, saved: Saved, scale: float) -> Rests:
+    """Those of the leaves, and from them those of the blocks above."""
+    rests = rests_of_leaves(call, x, saved, scale)
     for half in call.halves(range(call.levels - 1)):
         call.launch_few(path_fine_join_kernel, call.settings.fine.tree, saved, rests, half.start, half.stop)
+    return rests
 
 
 @triton.jit
@@ -113,25 +114,6 @@ def load_carried(
 ) -> tuple[Parts, tl.tensor]:
     x, gates = pointers(carried, chunk, level, room, distance, KEYS, plan)
     return load_parts(x.high, x.rest), tl.load(gates)
-
-
-@triton.jit
-def scores_across(q: Parts, k: Parts, from_start: tl.tensor, to_end: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """Step 6. Every kernel must get the same bits: in a score of 10^7, the last one doubles a weight."""
-    return tl.fma(product(q, transposed(k)), unit, from_start[:, None] + to_end[None, :])
-
-
-@triton.jit
-def scores_across_transposed(
-    q: Parts, k: Parts, from_start: tl.tensor, to_end: tl.tensor, unit: tl.tensor
-) -> tl.tensor:
-    """The same bits, with a row for each key. `tl.dot` adds the three products of float32 tiles in its own order."""
-    if q.high.dtype == tl.float32:
-        return tl.trans(scores_across(q, k, from_start, to_end, unit))
-    else:
-        qT = transposed(q)
-        small = matmul(k.high, qT.rest, matmul(k.rest, qT.high)) * (1 / RAISE)
-        return tl.fma(matmul(k.high, qT.high, small), unit, from_start[None, :] + to_end[:, None])
 
 
 @triton.jit
